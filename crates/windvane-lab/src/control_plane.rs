@@ -1,0 +1,153 @@
+//! The three servers and their flags.
+
+use std::{
+    ffi::OsString,
+    path::{Path, PathBuf},
+};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::json;
+
+use crate::{
+    Programs, Result,
+    group::{Group, Process},
+    pki::{Authority, IdentityFiles},
+};
+
+pub(crate) struct ControlPlane {
+    pub etcd: Process,
+    pub api_server: Process,
+    pub kubeconfig: PathBuf,
+}
+
+impl ControlPlane {
+    /// Starts etcd and the API server, and does not wait for them.
+    pub fn spawn(group: &Group, programs: &Programs, [api, client, peer]: [u16; 3]) -> Result<Self> {
+        // Loopback is open to every user of the machine, so etcd too asks for a certificate. Its
+        // authority is its own, or any certificate that the cluster signs would open it.
+        let etcd_authority = Authority::new("windvane-lab-etcd")?;
+        let etcd_ca = group.write("etcd-ca.crt", etcd_authority.certificate())?;
+        let etcd_identity = etcd_authority.issue("etcd", None)?.write(group, "etcd")?;
+        let (client, peer) = (url(client), url(peer));
+        let etcd = spawn_etcd(group, programs, &client, &peer, &etcd_ca, &etcd_identity)?;
+
+        let authority = Authority::new("windvane-lab")?;
+        let ca = group.write("ca.crt", authority.certificate())?;
+        let serving = authority.issue("kube-apiserver", None)?.write(group, "kube-apiserver")?;
+        let accounts = rcgen::KeyPair::generate()?;
+        let accounts_key = group.write("accounts.key", accounts.serialize_pem())?;
+        let accounts_public = group.write("accounts.pub", accounts.public_key_pem())?;
+        let api_server = group.spawn(
+            "kube-apiserver",
+            programs.command("kube-apiserver").args([
+                flag("bind-address", "127.0.0.1"),
+                flag("secure-port", api.to_string()),
+                // Endpoints may not be loopback addresses, so the `kubernetes` Service gets none.
+                flag("advertise-address", "127.0.0.1"),
+                flag("endpoint-reconciler-type", "none"),
+                flag("service-cluster-ip-range", "10.96.0.0/16"),
+                // Without this, a webhook that names a Service is dialled at its cluster address,
+                // which here would leave the machine.
+                flag("enable-aggregator-routing", "true"),
+                flag("authorization-mode", "RBAC"),
+                flag("enable-admission-plugins", "OwnerReferencesPermissionEnforcement"),
+                flag("allow-privileged", "true"),
+                flag("etcd-servers", &client),
+                flag("etcd-cafile", &etcd_ca),
+                flag("etcd-certfile", &etcd_identity.certificate),
+                flag("etcd-keyfile", &etcd_identity.key),
+                flag("client-ca-file", &ca),
+                flag("tls-cert-file", &serving.certificate),
+                flag("tls-private-key-file", &serving.key),
+                flag("service-account-issuer", "https://kubernetes.default.svc"),
+                flag("service-account-key-file", &accounts_public),
+                flag("service-account-signing-key-file", &accounts_key),
+            ]),
+        )?;
+        let kubeconfig = group.write("kubeconfig", admin_kubeconfig(&authority, &url(api))?)?;
+        Ok(Self { etcd, api_server, kubeconfig })
+    }
+}
+
+fn spawn_etcd(
+    group: &Group,
+    programs: &Programs,
+    client: &str,
+    peer: &str,
+    ca: &Path,
+    identity: &IdentityFiles,
+) -> Result<Process> {
+    let mut command = programs.command("etcd");
+    // etcd reads `ETCD_*` variables, and refuses to start if one repeats a flag.
+    command.env_clear().args([
+        flag("data-dir", group.folder().join("etcd")),
+        flag("logger", "zap"),
+        flag("listen-client-urls", client),
+        flag("advertise-client-urls", client),
+        flag("listen-peer-urls", peer),
+        flag("initial-advertise-peer-urls", peer),
+        flag("initial-cluster", format!("default={peer}")),
+    ]);
+    for side in ["", "peer-"] {
+        command.args([
+            flag(&format!("{side}client-cert-auth"), "true"),
+            flag(&format!("{side}trusted-ca-file"), ca),
+            flag(&format!("{side}cert-file"), &identity.certificate),
+            flag(&format!("{side}key-file"), &identity.key),
+        ]);
+    }
+    if cfg!(target_arch = "aarch64") {
+        // Releases before 3.5 start on Arm only when told so.
+        command.env("ETCD_UNSUPPORTED_ARCH", "arm64");
+    }
+    group.spawn("etcd", &mut command)
+}
+
+/// Starts kube-controller-manager for a [`ControlPlane`] in the same group.
+pub(crate) fn spawn_controllers(group: &Group, programs: &Programs) -> Result<Process> {
+    let file = |name: &str| group.folder().join(name);
+    group.spawn(
+        "kube-controller-manager",
+        programs.command("kube-controller-manager").args([
+            flag("kubeconfig", file("kubeconfig")),
+            flag("root-ca-file", file("ca.crt")),
+            flag("service-account-private-key-file", file("accounts.key")),
+            // As root it would otherwise make a folder under /usr/libexec.
+            flag("flex-volume-plugin-dir", file("volume-plugins")),
+            flag("leader-elect", "false"),
+            flag("secure-port", "0"),
+            flag("kube-api-qps", "500"),
+            flag("kube-api-burst", "1000"),
+        ]),
+    )
+}
+
+fn admin_kubeconfig(authority: &Authority, server: &str) -> Result<String> {
+    let admin = authority.issue("admin", Some("system:masters"))?;
+    let data = |pem: &str| BASE64_STANDARD.encode(pem);
+    let config = json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "current-context": "windvane-lab",
+        "contexts": [{"name": "windvane-lab", "context": {"cluster": "windvane-lab", "user": "admin"}}],
+        "clusters": [{"name": "windvane-lab", "cluster": {
+            "server": server,
+            "certificate-authority-data": data(&authority.certificate()),
+        }}],
+        "users": [{"name": "admin", "user": {
+            "client-certificate-data": data(&admin.certificate),
+            "client-key-data": data(&admin.key),
+        }}],
+    });
+    Ok(format!("{config:#}\n"))
+}
+
+fn url(port: u16) -> String {
+    format!("https://127.0.0.1:{port}")
+}
+
+fn flag(name: &str, value: impl Into<OsString>) -> OsString {
+    let mut flag = OsString::from(format!("--{name}="));
+    flag.push(value.into());
+    flag
+}

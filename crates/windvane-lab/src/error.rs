@@ -1,0 +1,87 @@
+use std::{io, path::PathBuf, time::Duration};
+
+/// A result whose error is this crate's.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a lab could not be started, found or stopped.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A file or process operation failed.
+    #[error("cannot {action}: {cause}")]
+    Io {
+        /// What was being done.
+        action: String,
+        /// What the system said.
+        cause: io::Error,
+    },
+    /// The user's own folder of programs lacks one.
+    #[error("the folder {} has no `{program}`: add it, or leave out {} and --bin to download it", folder.display(), crate::BIN_VARIABLE)]
+    MissingProgram {
+        /// The folder.
+        folder: PathBuf,
+        /// The program that is not in it.
+        program: &'static str,
+    },
+    /// The programs are not installed, and could not be.
+    #[error(
+        "the lab's {toolset} programs are not installed, and {cause}. Run `windvane lab fetch {toolset}`, \
+         or set {} to a folder that holds them",
+        crate::BIN_VARIABLE
+    )]
+    NotInstalled {
+        /// The programs wanted.
+        toolset: crate::Toolset,
+        /// Why they were not fetched.
+        cause: String,
+    },
+    /// There is no folder to keep programs and labs in.
+    #[error("this user has no cache folder: set HOME or WINDVANE_HOME")]
+    NoHome,
+    /// A program ended before it was ready.
+    #[error("{program} ended before it was ready. The end of its log:\n{log}")]
+    Exited {
+        /// The program.
+        program: String,
+        /// The last lines that it wrote.
+        log: String,
+    },
+    /// A program took too long to become ready.
+    #[error("{program} was not ready after {after:?}. The end of its log:\n{log}")]
+    NotReady {
+        /// The program.
+        program: String,
+        /// How long it was given.
+        after: Duration,
+        /// The last lines that it wrote.
+        log: String,
+    },
+    /// A certificate could not be made.
+    #[error("cannot make the lab's certificates: {0}")]
+    Certificate(#[from] rcgen::Error),
+    /// The lab's own kubeconfig could not be used.
+    #[error("cannot connect to the lab: {0}")]
+    Connect(String),
+    /// A lab's name is not usable as a file name.
+    #[error("{0:?} cannot name a lab: use 1 to 63 letters, digits, `-` and `_`")]
+    BadName(String),
+    /// The process that holds a named lab reported a failure.
+    #[error("lab `{name}` did not start: {cause}")]
+    Holder {
+        /// The lab.
+        name: String,
+        /// What its process said.
+        cause: String,
+    },
+}
+
+pub(crate) trait IoContext<T> {
+    /// Says what was being done, as the rest of the sentence "cannot …".
+    fn doing(self, action: impl FnOnce() -> String) -> Result<T>;
+}
+
+impl<T> IoContext<T> for io::Result<T> {
+    fn doing(self, action: impl FnOnce() -> String) -> Result<T> {
+        self.map_err(|cause| Error::Io { action: action(), cause })
+    }
+}
