@@ -1,0 +1,124 @@
+//! Installing an operator's CRDs and roles, and starting it under them.
+
+use std::sync::Arc;
+
+use futures::future::LocalBoxFuture;
+use windvane::{
+    Clock, Install, Manifests, Operator,
+    k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+};
+
+use crate::{
+    RunningOperator, TestCluster,
+    cluster::{TEST_LABEL, expect},
+    running::Recipe,
+};
+
+/// An operator about to start, which it does when this is awaited. See [`TestCluster::run`].
+#[must_use = "the operator does not start until this is awaited"]
+pub struct Launch<'a> {
+    cluster: &'a TestCluster,
+    operator: Arc<dyn Fn() -> Operator + Send + Sync>,
+    flags: Vec<String>,
+    namespaces: Vec<String>,
+    clock: Clock,
+    install: bool,
+}
+
+impl TestCluster {
+    /// Installs an operator's CRDs and roles, and runs it under those roles for this test's
+    /// namespace. `operator` is called again at each restart.
+    ///
+    /// If it reconciles a cluster-scoped kind, or watches all namespaces, it serves only the objects
+    /// that this test has applied.
+    pub fn run(&self, operator: impl Fn() -> Operator + Send + Sync + 'static) -> Launch<'_> {
+        let (flags, namespaces) = (Vec::new(), vec![self.namespace.clone()]);
+        Launch {
+            cluster: self,
+            operator: Arc::new(operator),
+            flags,
+            namespaces,
+            clock: Clock::default(),
+            install: true,
+        }
+    }
+
+    /// Installs CRDs and roles, and waits until they are in force.
+    pub async fn install(&self, manifests: &Manifests) {
+        expect("install the manifests", manifests.install(&self.client).await);
+    }
+
+    /// Installs one CRD, such as that of another operator's kind.
+    pub async fn install_crd(&self, crd: CustomResourceDefinition) {
+        let mut manifests = Manifests::default();
+        manifests.crds.push(crd);
+        self.install(&manifests).await;
+    }
+}
+
+impl Launch<'_> {
+    /// Adds command-line flags.
+    pub fn flags(mut self, flags: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.flags.extend(flags.into_iter().map(Into::into));
+        self
+    }
+
+    /// Watches another namespace too.
+    pub fn also_in(mut self, namespace: &str) -> Self {
+        self.namespaces.push(namespace.to_owned());
+        self
+    }
+
+    /// Watches the whole cluster, under a ClusterRole.
+    pub fn all_namespaces(self) -> Self {
+        Self { namespaces: Vec::new(), ..self }
+    }
+
+    /// Gives the operator a clock that the test can set.
+    pub fn clock(self, clock: &Clock) -> Self {
+        Self { clock: clock.clone(), ..self }
+    }
+
+    /// Installs nothing first. [`RunningOperator::manifests`] has what is lacking.
+    pub fn uninstalled(self) -> Self {
+        Self { install: false, ..self }
+    }
+
+    async fn start(mut self) -> RunningOperator {
+        let (cluster, operator) = (self.cluster, (self.operator)());
+        let mut install = Install::default();
+        (install.namespace, install.namespaces) = (Some(cluster.namespace.clone()), self.namespaces.clone());
+        let manifests = expect("make the manifests", operator.manifests(&install));
+        if self.install {
+            cluster.install(&manifests).await;
+        }
+        self.flags.push(format!("--namespaces={}", self.namespaces.join(",")));
+        self.flags.push(format!("--leader-election-namespace={}", cluster.namespace));
+        if self.namespaces.is_empty() || operator.kinds().any(|kind| !kind.is_namespaced()) {
+            self.flags.push(format!("--selector={TEST_LABEL}={}", cluster.namespace));
+        }
+        if !self.flags.iter().any(|flag| flag.starts_with("--leader-elect=") || flag == "--leader-elect") {
+            // Tests may themselves run in a pod, where the default is to hold an election.
+            self.flags.push("--leader-elect=false".to_owned());
+        }
+        let mut config = cluster.config();
+        config.auth_info.impersonate = Some(manifests.user.clone());
+        config.default_retry = false;
+
+        let namespace = cluster.namespace.clone();
+        let recipe =
+            Recipe { operator: self.operator, flags: self.flags, clock: self.clock, config, namespace };
+        let running = RunningOperator::start(recipe, manifests);
+        cluster.traces.lock().push(running.trace.clone());
+        running
+    }
+}
+
+impl<'a> IntoFuture for Launch<'a> {
+    type Output = RunningOperator;
+    type IntoFuture = LocalBoxFuture<'a, RunningOperator>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(self.start())
+    }
+}

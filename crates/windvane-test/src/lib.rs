@@ -1,0 +1,38 @@
+//! Tests for operators built on Windvane, against a real API server or with none.
+//!
+//! ```no_run
+//! # use windvane::prelude::*;
+//! # use windvane_test::TestCluster;
+//! # #[windvane::resource(group = "example.com", version = "v1")] struct ShopSpec {}
+//! # fn operator() -> Operator { Operator::new("shop") }
+//! # async fn test() {
+//! let cluster = TestCluster::new().await;
+//! let _operator = cluster.run(operator).await;
+//! cluster.apply(Shop::new("corner", ShopSpec {})).await;
+//! cluster.ready::<Shop>("corner").await;
+//! assert!(cluster.get::<Deployment>("corner").await.is_some());
+//! # }
+//! ```
+//!
+//! The tests of one binary share one control plane, which ends with the process. Each
+//! [`TestCluster`] is a namespace in it, and each [`RunningOperator`] has its own threads, service
+//! account and generated roles, and reaches the server through a [`Link`] that records its requests.
+//!
+//! A [`Trial`] runs one reconcile with no cluster at all.
+//!
+//! Everything here panics instead of returning errors, and waits for conditions, with a deadline. A
+//! test that fails prints the objects, their events and the operator's log.
+
+mod cluster;
+mod launch;
+mod link;
+mod running;
+mod trial;
+mod wait;
+
+pub use cluster::TestCluster;
+pub use launch::Launch;
+pub use link::{Link, Request};
+pub use running::RunningOperator;
+pub use trial::{Trial, Verdict};
+pub use windvane::{Clock, Ending, serde_json::json};

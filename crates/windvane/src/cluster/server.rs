@@ -1,0 +1,177 @@
+//! Requests to one API server, as text in and text out, so that one copy serves every kind.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::AsyncBufRead;
+use http::{Method, header};
+use kube::Client;
+use serde_json::Value;
+
+use super::{Fault, Health};
+use crate::{Key, Kind, cache::Stored};
+
+/// The API server gives up on a request after a minute. This is for one that has gone silent.
+const TIMEOUT: Duration = Duration::from_secs(90);
+
+const JSON: &str = "application/json";
+
+#[derive(Clone)]
+pub(crate) struct Server {
+    pub client: Client,
+    pub url: Arc<str>,
+    /// The operator's name, which is its field manager.
+    pub operator: Arc<str>,
+    pub health: Health,
+}
+
+/// One request.
+#[derive(Clone)]
+pub(crate) struct Call {
+    pub kind: Kind,
+    method: Method,
+    path: String,
+    query: Vec<(&'static str, String)>,
+    accept: String,
+    body: Option<(&'static str, String)>,
+}
+
+impl Call {
+    /// Lists or watches, in one namespace or in all.
+    pub fn list(kind: &Kind, namespace: Option<&str>) -> Self {
+        let mut call = Self::discover(kind);
+        if let Some(namespace) = namespace {
+            call = call.segment("namespaces").segment(namespace);
+        }
+        call.segment(&kind.resource().plural)
+    }
+
+    /// Asks which kinds are served at the group and version of `kind`.
+    pub fn discover(kind: &Kind) -> Self {
+        let resource = kind.resource();
+        let path = if resource.group.is_empty() { "/api" } else { "/apis" }.to_owned();
+        let call = Self {
+            kind: kind.clone(),
+            method: Method::GET,
+            path,
+            query: Vec::new(),
+            accept: JSON.into(),
+            body: None,
+        };
+        if resource.group.is_empty() { call } else { call.segment(&resource.group) }
+            .segment(&resource.version)
+    }
+
+    pub fn get(kind: &Kind, key: &Key) -> Self {
+        Self::list(kind, key.namespace()).segment(key.name())
+    }
+
+    /// A forced server-side apply.
+    pub fn apply(kind: &Kind, key: &Key, manager: &str, object: &Value) -> Self {
+        let call = Self::get(kind, key).with_body(Method::PATCH, "application/apply-patch+yaml", object);
+        call.param("fieldManager", manager).param("force", "true")
+    }
+
+    pub fn merge_patch(self, patch: &Value) -> Self {
+        self.with_body(Method::PATCH, "application/merge-patch+json", patch)
+    }
+
+    pub fn json_patch(self, patch: &Value) -> Self {
+        self.with_body(Method::PATCH, "application/json-patch+json", patch)
+    }
+
+    /// A POST, a PUT or a DELETE.
+    pub fn json(self, method: Method, body: &Value) -> Self {
+        self.with_body(method, JSON, body)
+    }
+
+    pub fn segment(mut self, segment: &str) -> Self {
+        self.path.push('/');
+        self.path.extend(form_urlencoded::byte_serialize(segment.as_bytes()).map(|part| match part {
+            "+" => "%20",
+            part => part,
+        }));
+        self
+    }
+
+    pub fn param(mut self, name: &'static str, value: impl ToString) -> Self {
+        self.query.push((name, value.to_string()));
+        self
+    }
+
+    /// Asks for `PartialObjectMetadata` or `PartialObjectMetadataList` in place of whole objects.
+    pub fn only(self, form: &str) -> Self {
+        Self { accept: format!("{JSON};as={form};g=meta.k8s.io;v=v1,{JSON}"), ..self }
+    }
+
+    fn with_body(self, method: Method, content_type: &'static str, body: &Value) -> Self {
+        Self { method, body: Some((content_type, yaml_safe(body))), ..self }
+    }
+
+    fn into_request(mut self, operator: &str) -> kube::Result<http::Request<Vec<u8>>> {
+        let names_a_manager = self.query.iter().any(|(name, _)| *name == "fieldManager");
+        if ![Method::GET, Method::DELETE].contains(&self.method) && !names_a_manager {
+            self = self.param("fieldManager", operator);
+        }
+        let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(&self.query).finish();
+        let request = http::Request::builder().method(self.method).uri(format!("{}?{query}", self.path));
+        let request = request.header(header::ACCEPT, self.accept).header(header::USER_AGENT, operator);
+        match self.body {
+            Some((content_type, body)) => {
+                request.header(header::CONTENT_TYPE, content_type).body(body.into())
+            }
+            None => request.body(Vec::new()),
+        }
+        .map_err(kube::Error::HttpError)
+    }
+}
+
+/// JSON that means the same as YAML, which is how the server reads an apply. YAML refuses some
+/// characters that JSON leaves bare, and takes others for line breaks.
+fn yaml_safe(value: &Value) -> String {
+    let is_special = |c: char| {
+        matches!(c, '\u{7f}'..='\u{9f}' | '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}')
+    };
+    let json = value.to_string();
+    if !json.contains(is_special) {
+        return json;
+    }
+    json.chars().map(|c| if is_special(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() }).collect()
+}
+
+impl Server {
+    pub async fn send(&self, call: Call) -> Result<String, Fault> {
+        self.within_time(call, |request| self.client.request_text(request)).await
+    }
+
+    pub async fn stream(&self, call: Call) -> Result<impl AsyncBufRead + use<>, Fault> {
+        self.within_time(call, |request| self.client.request_stream(request)).await
+    }
+
+    /// Sends a call whose answer is one object.
+    pub async fn object(&self, call: Call) -> Result<Arc<Stored>, Fault> {
+        let kind = call.kind.clone();
+        self.parse(&kind, &self.send(call).await?)
+    }
+
+    pub fn parse(&self, kind: &Kind, json: &str) -> Result<Arc<Stored>, Fault> {
+        Stored::parse(kind, json, &self.operator).map(Arc::new).map_err(|error| self.garbled(&error))
+    }
+
+    /// The fault for an answer that broke off or made no sense.
+    pub fn garbled(&self, cause: &dyn std::fmt::Display) -> Fault {
+        Fault::Unreachable { server: self.url.to_string(), cause: cause.to_string() }
+    }
+
+    async fn within_time<T, F: Future<Output = kube::Result<T>>>(
+        &self,
+        call: Call,
+        send: impl FnOnce(http::Request<Vec<u8>>) -> F,
+    ) -> Result<T, Fault> {
+        let kind = call.kind.clone();
+        let answer = async { send(call.into_request(&self.operator)?).await };
+        match tokio::time::timeout(TIMEOUT, answer).await {
+            Ok(answer) => answer.map_err(|error| Fault::new(error, &kind, &self.url)),
+            Err(_) => Err(self.garbled(&format_args!("no answer in {TIMEOUT:?}"))),
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! What every request goes through, the raw client's too: Retry-After, and the leader's fence.
+
+use std::{sync::Arc, time::Duration};
+
+use http::{Request, Response, StatusCode, header::RETRY_AFTER};
+use kube::{Client, client::Body};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+use tower::BoxError;
+
+const MAX_RETRIES: usize = 10;
+const MIN_DELAY: Duration = Duration::from_secs(1);
+
+/// Lets writes through only while this process is sure that it leads.
+///
+/// It is a deadline, not a flag, because a process that was frozen cannot have cleared a flag.
+#[derive(Clone, Default)]
+pub(crate) struct Fence(Arc<Mutex<Option<Instant>>>);
+
+impl Fence {
+    /// From now on, writes pass only before `deadline`.
+    pub fn close_at(&self, deadline: Instant) {
+        *self.0.lock() = Some(deadline);
+    }
+
+    fn is_open(&self) -> bool {
+        self.0.lock().is_none_or(|deadline| Instant::now() < deadline)
+    }
+}
+
+pub(crate) fn wrap(inner: Client, fence: Fence) -> Client {
+    let namespace = inner.default_namespace().to_owned();
+    Client::new(tower::service_fn(move |request| send(inner.clone(), fence.clone(), request)), namespace)
+}
+
+async fn send(inner: Client, fence: Fence, request: Request<Body>) -> Result<Response<Body>, BoxError> {
+    let (head, body) = request.into_parts();
+    let body = body.collect_bytes().await?;
+    let mut retries = 0;
+    loop {
+        if !head.method.is_safe() && !fence.is_open() {
+            return Err("this operator is no longer the leader".into());
+        }
+        let response = inner.send(Request::from_parts(head.clone(), body.clone().into())).await?;
+        match retry_delay(&response) {
+            Some(delay) if retries < MAX_RETRIES => tokio::time::sleep(delay).await,
+            _ => return Ok(response),
+        }
+        retries += 1;
+    }
+}
+
+fn retry_delay<B>(response: &Response<B>) -> Option<Duration> {
+    let header = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+    match response.status() {
+        // An eviction that a disruption budget forbids is a 429 too, but one without the header.
+        StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
+            header.map(|seconds| Duration::from_secs(seconds).max(MIN_DELAY))
+        }
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A client whose first `refusals` requests get 429 with `Retry-After: 7`, and when each came.
+    fn throttled(refusals: usize, fence: Fence) -> (Client, Arc<Mutex<Vec<Instant>>>) {
+        let arrivals = Arc::new(Mutex::new(Vec::new()));
+        let seen = arrivals.clone();
+        let server = tower::service_fn(move |_: Request<Body>| {
+            seen.lock().push(Instant::now());
+            let status = if seen.lock().len() > refusals { 200 } else { 429 };
+            std::future::ready(
+                Response::builder().status(status).header(RETRY_AFTER, "7").body(Body::empty()),
+            )
+        });
+        (wrap(Client::new(server, "default"), fence), arrivals)
+    }
+
+    fn write() -> Request<Vec<u8>> {
+        Request::patch("/").body(Vec::new()).unwrap()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_request_is_repeated_after_the_delay_asked_for() {
+        let (client, arrivals) = throttled(2, Fence::default());
+        let start = Instant::now();
+        client.request_text(write()).await.unwrap();
+        assert_eq!(arrivals.lock().iter().map(|at| (*at - start).as_secs()).collect::<Vec<_>>(), [0, 7, 14]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_write_is_not_repeated_past_the_fence_and_reads_still_pass() {
+        let fence = Fence::default();
+        fence.close_at(Instant::now() + Duration::from_secs(5));
+        let (client, arrivals) = throttled(1, fence);
+        assert!(client.request_text(write()).await.is_err());
+        assert_eq!(arrivals.lock().len(), 1);
+        client.request_text(Request::get("/").body(Vec::new()).unwrap()).await.unwrap();
+    }
+}

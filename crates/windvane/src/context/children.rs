@@ -1,0 +1,186 @@
+//! A parent's children as a set: finding them, and removing those that are not wanted.
+
+use std::sync::Arc;
+
+use kube::api::PropagationPolicy;
+
+use super::{Context, Site};
+use crate::{
+    Error, Key, Kind, Object, Result,
+    access::{Owns, Role},
+    cache::{self, IndexBy, Mirror, Stored, Term},
+    child::{Claim, Marks, PARENT_LABEL, children_selector},
+    cluster::{Deletion, Fault},
+};
+
+impl<A> Context<A> {
+    /// One of this parent's children, from the cache. A stranger of that name is `None`.
+    pub async fn child<K: Object>(&self, key: impl Into<Key>) -> Result<Option<K>>
+    where
+        A: Owns<K>,
+    {
+        let (site, kind) = (&self.site, Kind::of::<K>());
+        site.hand_out_any(&kind, site.child(&kind, &site.locate(&kind, key.into())?).await?)
+    }
+
+    /// This parent's children of one kind, from the cache, by namespace and then by name. Retained
+    /// and run-once children are among them, and so are those that are being deleted.
+    pub async fn children<K: Object>(&self) -> Result<Vec<K>>
+    where
+        A: Owns<K>,
+    {
+        let (site, kind) = (&self.site, Kind::of::<K>());
+        site.children(&kind).await?.iter().map(|child| site.hand_out(&kind, child)).collect()
+    }
+
+    /// Spares a child from this pass's [`prune`](Self::prune), without applying it.
+    pub fn keep<K: Object>(&self, key: impl Into<Key>) -> Result<()>
+    where
+        A: Owns<K>,
+    {
+        self.site.keep(&Kind::of::<K>(), key.into()).map(drop)
+    }
+
+    /// Says "that is all that should exist": deletes the children, of every owned kind, that this
+    /// pass has neither applied nor kept. Retained and run-once children are never pruned.
+    ///
+    /// It fails, and deletes nothing, if an apply of this pass has failed or is still under way, or
+    /// if the parent or anything read by name turns out to have changed.
+    pub async fn prune(&self) -> Result<()> {
+        self.site.prune().await
+    }
+}
+
+impl Site {
+    pub(super) fn keep(&self, kind: &Kind, key: Key) -> Result<Key> {
+        let key = self.locate(kind, key)?;
+        self.pass.ledger().wanted.insert(self.place_of(kind, &key));
+        Ok(key)
+    }
+
+    fn place_of(&self, kind: &Kind, key: &Key) -> (Arc<str>, String, Key) {
+        (self.cluster.server.url.clone(), kind.qualified(), key.clone())
+    }
+
+    /// Whatever has this name among the operator's children, which may be another parent's.
+    pub(super) async fn cached_child(&self, kind: &Kind, key: &Key) -> Result<Option<Arc<Stored>>> {
+        let watched = self.cluster.watched_for(kind, key.namespace())?;
+        Ok(self.follow(kind, watched).await?.get(key))
+    }
+
+    pub(super) async fn child(&self, kind: &Kind, key: &Key) -> Result<Option<Arc<Stored>>> {
+        Ok(self.cached_child(kind, key).await?.filter(|child| self.pass.lineage.claim(child) == Claim::Ours))
+    }
+
+    pub(super) async fn children(&self, kind: &Kind) -> Result<Vec<Arc<Stored>>, Fault> {
+        let mut children = Vec::new();
+        for watched in self.cluster.watched(kind) {
+            children.extend(self.follow(kind, watched).await?.find(&self.family()));
+        }
+        children.retain(|child| self.pass.lineage.made(child));
+        Ok(children)
+    }
+
+    /// The children of every owned kind, from the server if `fresh`.
+    pub(super) async fn all_children(&self, fresh: bool) -> Result<Vec<(Kind, Arc<Stored>)>> {
+        let mut all = Vec::new();
+        for kind in self.owned_kinds().await? {
+            let children = match self.children(&kind).await {
+                // A kind that is not installed has no objects.
+                Err(Fault::KindMissing(_)) => continue,
+                Ok(_) if fresh => self.list_children(&kind).await?,
+                cached => cached?,
+            };
+            all.extend(children.into_iter().map(|child| (kind.clone(), child)));
+        }
+        Ok(all)
+    }
+
+    async fn list_children(&self, kind: &Kind) -> Result<Vec<Arc<Stored>>, Fault> {
+        let mut children = Vec::new();
+        for watched in self.cluster.watched(kind) {
+            let target = self.cluster.sources(kind).target(watched, &self.pass.lineage.selector());
+            children.extend(cache::list(&target, false).await?.0);
+        }
+        children.retain(|child| self.pass.lineage.made(child));
+        Ok(children)
+    }
+
+    async fn owned_kinds(&self) -> Result<Vec<Kind>> {
+        let mut kinds: Vec<Kind> = self.access.owned().cloned().collect();
+        if !self.access.owns_run_time_kinds() {
+            return Ok(kinds);
+        }
+        for recorded in self.pass.recorded_kinds().await {
+            match self.cluster.discover(&recorded).await {
+                // The record is on the parent, where its user can write too.
+                Ok(kind) if self.access.allows(Role::Owns, &kind) && !kinds.contains(&kind) => {
+                    kinds.push(kind)
+                }
+                Ok(_) | Err(Fault::KindMissing(_)) => {}
+                Err(fault) => return Err(fault.into()),
+            }
+        }
+        Ok(kinds)
+    }
+
+    /// The mirror of the operator's children, in which this parent now hears of its own.
+    async fn follow(&self, kind: &Kind, watched: Option<Arc<str>>) -> Result<Arc<Mirror>, Fault> {
+        let sources = self.cluster.sources(kind);
+        let mirror = sources.mirror(watched, &children_selector(&self.cluster.server.operator));
+        let address = Arc::as_ptr(&mirror).addr();
+        if !self.pass.ledger().followed.contains(&address) {
+            self.pass.hold(mirror.subscribe(&self.family(), &self.pass.waker).await);
+            self.pass.ledger().followed.insert(address);
+        }
+        mirror.ready().await?;
+        sources.resolve_doubts().await?;
+        Ok(mirror)
+    }
+
+    fn family(&self) -> Term {
+        IndexBy::label(PARENT_LABEL).equals(&self.pass.lineage.id, None)
+    }
+
+    async fn prune(&self) -> Result<()> {
+        if self.pass.ledger().unsettled > 0 {
+            return Err(Error::failed(
+                "nothing was pruned, because an apply has failed or is still under way",
+            ));
+        }
+        // A parent that is being deleted gets no second look at a child that the cache lacked.
+        let mut unwanted = self.all_children(self.pass.parent.deleting).await?;
+        unwanted.retain(|(kind, child)| {
+            let marks = Marks::of(child);
+            let is_wanted = self.pass.ledger().wanted.contains(&self.place_of(kind, &child.key));
+            !(is_wanted || child.deleting || marks.is_retained() || marks.is_once())
+        });
+        if !unwanted.is_empty() {
+            self.confirm_view().await?;
+        }
+        for (kind, child) in unwanted {
+            self.remove(&kind, &child, PropagationPolicy::Background, true).await?;
+            tracing::info!("pruned {kind} {}", child.key);
+        }
+        Ok(())
+    }
+
+    /// Deletes the children that the garbage collector cannot, and waits until they are gone.
+    pub async fn sweep(&self) -> Result<()> {
+        let mut lingering = None;
+        for (kind, child) in self.all_children(true).await? {
+            if self.pass.lineage.can_own(&child.key) || Marks::of(&child).is_retained() {
+                continue;
+            }
+            let stays = child.deleting
+                || matches!(
+                    self.remove(&kind, &child, PropagationPolicy::Background, true).await?,
+                    Deletion::Lingering(_)
+                );
+            if stays {
+                lingering = Some(Error::waiting(format_args!("{kind} {} is still being deleted", child.key)));
+            }
+        }
+        lingering.map_or(Ok(()), Err)
+    }
+}

@@ -1,0 +1,109 @@
+//! Deleting one object.
+
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+use kube::{ResourceExt, api::PropagationPolicy};
+
+use super::{Context, Site};
+use crate::{
+    Error, Key, Kind, Object, Result,
+    access::{Deletes, Role},
+    cache::{Revision, Stored},
+    child::Claim,
+    cluster::Deletion,
+};
+
+impl<A> Context<A> {
+    /// Deletes an object that was read: that very object, and none that has since taken its name.
+    /// One that is gone already is no error.
+    ///
+    /// With `owns(K)` it must be this parent's child, retained or not. `deletes(K)` allows any.
+    pub fn delete<K: Object>(&self, object: &K) -> Delete<'_>
+    where
+        A: Deletes<K>,
+    {
+        Delete::new(&self.site, Kind::of::<K>(), object)
+    }
+}
+
+/// A delete, sent when awaited. See [`Context::delete`].
+#[must_use = "a delete does nothing until it is awaited"]
+pub struct Delete<'a> {
+    site: &'a Site,
+    kind: Kind,
+    key: Key,
+    uid: Option<String>,
+    policy: PropagationPolicy,
+}
+
+impl<'a> Delete<'a> {
+    pub(super) fn new(site: &'a Site, kind: Kind, object: &impl ResourceExt) -> Self {
+        Self { site, kind, key: Key::of(object), uid: object.uid(), policy: PropagationPolicy::Background }
+    }
+
+    /// What happens to the object's own dependents. Default: they are deleted in the background,
+    /// also a Job's pods, which the API alone would leave behind.
+    pub fn propagation(self, policy: PropagationPolicy) -> Self {
+        Self { policy, ..self }
+    }
+
+    async fn send(self) -> Result<()> {
+        let Self { site, kind, key, uid, policy } = self;
+        let key = site.locate(&kind, key)?;
+        let uid =
+            uid.ok_or_else(|| Error::invalid(format_args!("{kind} {key} has no UID: delete what was read")))?;
+        let Some(live) = site.cluster.sources(&kind).fetch(&key).await?.filter(|live| *live.uid == uid)
+        else {
+            return Ok(());
+        };
+        let is_child = site.access.allows(Role::Owns, &kind) && site.pass.lineage.claim(&live) == Claim::Ours;
+        if !is_child && !site.access.allows(Role::Deletes, &kind) {
+            return Err(Error::invalid(format_args!(
+                "{kind} {key} is not a child, and `deletes({kind})` is not declared"
+            )));
+        }
+        if !live.deleting {
+            site.pass.confirm_parent().await?;
+            site.remove(&kind, &live, policy, false).await?;
+        }
+        Ok(())
+    }
+}
+
+impl<'a> IntoFuture for Delete<'a> {
+    type Output = Result<()>;
+    type IntoFuture = BoxFuture<'a, Result<()>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(self.send())
+    }
+}
+
+impl Site {
+    /// With `unchanged`, the decision rests on this version of the object, and no other is deleted.
+    pub(super) async fn remove(
+        &self,
+        kind: &Kind,
+        object: &Arc<Stored>,
+        policy: PropagationPolicy,
+        unchanged: bool,
+    ) -> Result<Deletion> {
+        self.pass.check_running()?;
+        let what = format!("{kind} {}", object.key);
+        let deletion =
+            self.cluster.delete(kind, object, policy, unchanged).await.map_err(|fault| {
+                match fault.code() {
+                    Some(409) => Error::stale(&what),
+                    _ => Error::from(fault).context(format_args!("cannot delete {what}")),
+                }
+            })?;
+        let mut ledger = self.pass.ledger();
+        ledger.inputs.retain(|input| input.key != object.key || input.kind != *kind);
+        ledger.own_writes.push(match &deletion {
+            Deletion::Gone => Revision::removal(&object.uid),
+            Deletion::Lingering(remains) => remains.revision(),
+        });
+        Ok(deletion)
+    }
+}

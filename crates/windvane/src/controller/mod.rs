@@ -1,0 +1,163 @@
+//! One reconciler at work: its parents' mirrors feed a queue, and the queue feeds passes.
+
+mod lifecycle;
+mod outcome;
+mod pass;
+mod report;
+mod turn;
+
+use std::{collections::HashMap, panic::AssertUnwindSafe, sync::Arc};
+
+use futures::{FutureExt, StreamExt, future::join_all};
+use parking_lot::Mutex;
+use serde::Deserialize;
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+pub use outcome::Ending;
+pub(crate) use outcome::{Finding, Outcome, PAUSED, READY, RECONCILING, STALLED};
+pub(crate) use pass::{Input, Pass};
+use turn::Turn;
+pub(crate) use turn::panic_text;
+
+use crate::{
+    Key, Wake,
+    access::Access,
+    cache::{Listener, Mirror, Revision, Stored, Subscription},
+    child::children_selector,
+    cluster::Fault,
+    operator::Runtime,
+    queue::{Priority, Queue},
+    reconciler::{Erased, Outline},
+};
+
+pub(crate) struct Controller {
+    pub runtime: Arc<Runtime>,
+    pub outline: Outline,
+    pub access: Arc<Access>,
+    reconciler: Box<dyn Erased>,
+    queue: Arc<Queue>,
+    records: Mutex<HashMap<Key, Record>>,
+    parents: Vec<Arc<Mirror>>,
+    /// Held so that they are warm, in a standby too, before any pass reads them.
+    _children: Vec<Arc<Mirror>>,
+}
+
+/// What is remembered of an object between passes. Losing it costs a pass, and nothing else.
+#[derive(Default)]
+struct Record {
+    failures: u32,
+    /// The last error that was logged.
+    trouble: Option<String>,
+    subscriptions: Vec<Subscription>,
+    since_failing: Vec<Subscription>,
+}
+
+impl Controller {
+    /// Starts the watches. Nothing is reconciled until [`Self::serve`].
+    pub fn start(runtime: &Arc<Runtime>, outline: Outline, reconciler: Box<dyn Erased>) -> Arc<Self> {
+        let cluster = &runtime.cluster;
+        let children = children_selector(&cluster.server.operator);
+        Arc::new(Self {
+            parents: cluster.mirrors(&outline.kind, &runtime.settings.selector.clone().unwrap_or_default()),
+            _children: outline.access.owned().flat_map(|kind| cluster.mirrors(kind, &children)).collect(),
+            queue: Queue::new(runtime.clock.clone()),
+            records: Mutex::default(),
+            access: Arc::new(outline.access.clone()),
+            runtime: runtime.clone(),
+            outline,
+            reconciler,
+        })
+    }
+
+    /// Reconciles until `stop`, then lets the running passes end. Dropping this cuts them off.
+    pub async fn serve(self: Arc<Self>, stop: CancellationToken) {
+        let feed: Arc<dyn Listener> =
+            Arc::new(Feed { queue: self.queue.clone(), has_status: self.outline.own.is_some() });
+        // What an earlier term read may be older than the writes of whoever has led since.
+        self.records.lock().clear();
+        self.parents.iter().for_each(|mirror| mirror.listen(&feed));
+
+        let mut turns = JoinSet::new();
+        let dispatch = async {
+            loop {
+                while turns.try_join_next().is_some() {}
+                if turns.len() >= self.runtime.settings.concurrency.get() {
+                    turns.join_next().await;
+                }
+                turns.spawn(Turn::new(&self, self.queue.next().await).run());
+            }
+        };
+        let announce = async {
+            join_all(self.parents.iter().map(|mirror| mirror.synced())).await;
+            tracing::info!("reconciling {}", self.outline.kind.qualified());
+        };
+        stop.run_until_cancelled(async { tokio::join!(dispatch, announce, self.follow_wakeups()) }).await;
+        while turns.join_next().await.is_some() {}
+    }
+
+    /// Runs one pass, for unit tests. Returns `None` if there is no such object.
+    pub async fn run_once(self: &Arc<Self>, key: Key) -> Option<Outcome> {
+        Turn::new(self, key).run().await
+    }
+
+    async fn follow_wakeups(&self) {
+        let follow = async {
+            let mut wakeups = self.reconciler.wakeups();
+            while let Some(wake) = wakeups.next().await {
+                let keys = match wake {
+                    Wake::Object(key) => vec![key],
+                    Wake::All => self.parents.iter().flat_map(|mirror| mirror.keys()).collect(),
+                };
+                keys.iter().for_each(|key| self.queue.wake(key, Priority::Normal, None));
+                tokio::task::coop::consume_budget().await;
+            }
+        };
+        if let Err(panic) = AssertUnwindSafe(follow).catch_unwind().await {
+            tracing::error!(
+                "the wake-ups of {} have ended in a panic: {}",
+                self.outline.kind,
+                panic_text(&*panic)
+            );
+        }
+    }
+
+    async fn parent(&self, key: &Key) -> Result<Option<Arc<Stored>>, Fault> {
+        let Some(mirror) = self.parents.iter().find(|mirror| mirror.spans(key.namespace())) else {
+            return Ok(None);
+        };
+        match mirror.ready().await {
+            Err(fault) if fault.is_missing_kind() => return Ok(None),
+            ready => ready?,
+        }
+        self.runtime.cluster.sources(&self.outline.kind).resolve_doubts().await?;
+        Ok(mirror.get(key))
+    }
+}
+
+/// Queues the parents as their mirror hears of them.
+struct Feed {
+    queue: Arc<Queue>,
+    has_status: bool,
+}
+
+impl Listener for Feed {
+    fn existing(&self, object: &Arc<Stored>) {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Observed {
+            observed_generation: Option<i64>,
+        }
+
+        // What was changed while the operator was down goes before what merely needs checking.
+        let observed = object.member::<Observed>("status").and_then(|status| status.observed_generation);
+        let is_behind = object.deleting || self.has_status && observed != object.generation;
+        self.queue.wake(&object.key, if is_behind { Priority::Normal } else { Priority::Background }, None);
+    }
+
+    fn changed(&self, old: Option<&Arc<Stored>>, new: Option<&Arc<Stored>>, cause: Option<Revision>) {
+        if let Some(object) = new.or(old) {
+            self.queue.wake(&object.key, Priority::Urgent, cause);
+        }
+    }
+}

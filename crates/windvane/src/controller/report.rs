@@ -1,0 +1,206 @@
+//! Saves a pass's status: the author's fields and conditions with the SDK's, and only if they differ.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use serde_json::{Value, json};
+
+use super::{
+    Pass,
+    outcome::{Finding, PAUSED, READY},
+};
+use crate::{
+    Result,
+    cache::Stored,
+    cluster::Fault,
+    names,
+    status::{JsonMap, StatusCodec},
+};
+
+/// The API allows 32 KiB, but a message is there to be read, and stands in two conditions.
+const MAX_MESSAGE: usize = 4096;
+const MAX_CONFLICTS: usize = 8;
+/// How many run-once children are remembered besides those that the pass asked for.
+const RAN_ONCE_HISTORY: usize = 16;
+
+/// The status that a pass is putting together.
+#[derive(Default)]
+pub(crate) struct Draft {
+    /// The author's fields as they are stored, and as the author has left them.
+    saved: JsonMap,
+    pub fields: JsonMap,
+    pub findings: Vec<Finding>,
+    pub withdrawn: Vec<String>,
+    pub ran_once: Vec<String>,
+}
+
+impl Draft {
+    pub(super) fn new(codec: Option<StatusCodec>, parent: &Stored) -> Self {
+        let saved = codec.map(|codec| codec.0(&stored_status(parent))).unwrap_or_default();
+        Self { fields: saved.clone(), saved, ..Self::default() }
+    }
+}
+
+impl Pass {
+    /// Saves the status so far, unless the parent has changed since the pass began.
+    pub async fn checkpoint(&self) -> Result<()> {
+        self.check_running()?;
+        let mut latest = self.latest.lock().await;
+        // With nothing to write, the author is still owed the comparison.
+        if !self.save(&mut latest, &[]).await.map_err(|fault| self.lost_race(fault))? {
+            drop(latest);
+            self.confirm_parent().await?;
+        }
+        Ok(())
+    }
+
+    /// Fails unless the server's parent is the one that this pass has seen.
+    pub async fn confirm_parent(&self) -> Result<()> {
+        let latest = self.latest.lock().await;
+        let now = self.home().sources(self.kind()).fetch(&latest.key).await?;
+        match now.is_some_and(|now| now.revision() == latest.revision()) {
+            true => Ok(()),
+            false => Err(crate::Error::stale(format_args!("{} {}", self.kind(), latest.key))),
+        }
+    }
+
+    /// Saves the status at the end, on top of whatever the parent has become.
+    pub(super) async fn report(&self, verdict: &[Finding]) -> Result<(), Fault> {
+        let mut latest = self.latest.lock().await;
+        let mut conflicts = 0;
+        loop {
+            match self.save(&mut latest, verdict).await {
+                Err(fault) if fault.code() == Some(404) => return Ok(()),
+                Err(fault) if fault.code() == Some(409) && conflicts < MAX_CONFLICTS => conflicts += 1,
+                result => return result.map(drop),
+            }
+            match self.home().sources(self.kind()).fetch(&latest.key).await? {
+                Some(now) if now.uid == latest.uid => *latest = now,
+                _ => return Ok(()),
+            }
+        }
+    }
+
+    /// Forgets the author's changes, for when the server refuses them.
+    pub(super) fn discard_draft(&self) {
+        let mut draft = self.draft.lock();
+        *draft = Draft { fields: draft.saved.clone(), saved: draft.saved.clone(), ..Draft::default() };
+    }
+
+    /// Returns whether it wrote.
+    async fn save(&self, latest: &mut Arc<Stored>, verdict: &[Finding]) -> Result<bool, Fault> {
+        let stored = stored_status(latest);
+        let (status, fields) = {
+            let draft = self.draft.lock();
+            (self.compose(&stored, &draft, verdict), draft.fields.clone())
+        };
+        if status == stored {
+            return Ok(false);
+        }
+        self.swap(latest, "/status", status.into()).await?;
+        self.draft.lock().saved = fields;
+        Ok(true)
+    }
+
+    /// Fields and conditions that others have written are left as they are.
+    fn compose(&self, stored: &JsonMap, draft: &Draft, verdict: &[Finding]) -> JsonMap {
+        let mut status = stored.clone();
+        status.retain(|name, _| draft.fields.contains_key(name) || !draft.saved.contains_key(name));
+        for (name, value) in &draft.fields {
+            // Typed values are compared, since the server may spell one differently (`1` for `1.0`).
+            if draft.saved.get(name) != Some(value) || !status.contains_key(name) {
+                status.insert(name.clone(), self.without_credentials(value));
+            }
+        }
+
+        let mut conditions = list(stored, "conditions");
+        let acted = verdict.iter().any(|finding| finding.type_ == READY);
+        if acted {
+            status.insert("observedGeneration".into(), json!(self.parent.generation));
+        }
+        let is_withdrawn =
+            |type_: &str| acted && type_ == PAUSED || draft.withdrawn.iter().any(|gone| gone == type_);
+        conditions.retain(|condition| !condition["type"].as_str().is_some_and(is_withdrawn));
+        let now = self.controller.runtime.clock.now();
+        for finding in verdict.iter().chain(&draft.findings) {
+            self.set_condition(&mut conditions, finding, now);
+        }
+        if !conditions.iter().any(|condition| condition["type"] == READY) && !verdict.is_empty() {
+            // kstatus takes an object with no `Ready` at all for ready.
+            self.set_condition(
+                &mut conditions,
+                &Finding::new(READY, false, "Paused", "not yet reconciled"),
+                now,
+            );
+        }
+        set_list(&mut status, "conditions", conditions);
+
+        let mut ran_once = list(stored, "ranOnce");
+        if draft.ran_once.iter().any(|name| !ran_once.contains(&json!(name))) {
+            ran_once.retain(|name| !draft.ran_once.iter().any(|asked| name == asked));
+            ran_once.drain(..ran_once.len().saturating_sub(RAN_ONCE_HISTORY));
+            ran_once.extend(draft.ran_once.iter().map(|name| json!(name)));
+        }
+        set_list(&mut status, "ranOnce", ran_once);
+        status
+    }
+
+    fn set_condition(&self, conditions: &mut Vec<Value>, finding: &Finding, now: Timestamp) {
+        let status = if finding.holds { "True" } else { "False" };
+        let mut new = json!({
+            "type": finding.type_,
+            "status": status,
+            "reason": names::reason(&finding.reason),
+            "message": self.presentable(&finding.message),
+            "observedGeneration": self.parent.generation,
+            "lastTransitionTime": Time(now),
+        });
+        match conditions.iter_mut().find(|old| old["type"] == finding.type_) {
+            Some(old) => {
+                if old["status"] == status {
+                    new["lastTransitionTime"] = old["lastTransitionTime"].take();
+                }
+                *old = new;
+            }
+            None => conditions.push(new),
+        }
+    }
+
+    /// A message that is fit to show. It is scrubbed first, or the cut could leave half a secret.
+    pub(super) fn presentable(&self, message: &str) -> String {
+        names::cut(self.secrets.scrub(message), MAX_MESSAGE)
+    }
+
+    /// Other secrets are left: a Secret may hold a bucket's name, and status may rightly repeat it.
+    fn without_credentials(&self, value: &Value) -> Value {
+        let json = value.to_string();
+        serde_json::from_str(&self.credentials.scrub(&json)).unwrap_or_else(|_| value.clone())
+    }
+
+    /// Whether the stored status records this run-once child.
+    pub fn has_run(&self, child: &str) -> bool {
+        list(&stored_status(&self.parent), "ranOnce").contains(&json!(child))
+    }
+
+    /// Whether the stored `Ready` condition gives this message already.
+    pub(super) fn has_reported(&self, message: &str) -> bool {
+        let conditions = list(&stored_status(&self.parent), "conditions");
+        conditions.iter().any(|condition| condition["type"] == READY && condition["message"] == message)
+    }
+}
+
+fn stored_status(parent: &Stored) -> JsonMap {
+    parent.member("status").unwrap_or_default()
+}
+
+fn list(status: &JsonMap, name: &str) -> Vec<Value> {
+    status.get(name).and_then(Value::as_array).cloned().unwrap_or_default()
+}
+
+fn set_list(status: &mut JsonMap, name: &str, items: Vec<Value>) {
+    match items.is_empty() {
+        true => status.remove(name),
+        false => status.insert(name.to_owned(), items.into()),
+    };
+}

@@ -1,0 +1,124 @@
+//! The Kubernetes operator SDK for Rust: say what should exist, and leave the races to the SDK.
+//!
+//! ```no_run
+//! use windvane::prelude::*;
+//!
+//! /// A greeting, kept in a ConfigMap.
+//! #[windvane::resource(group = "example.com", version = "v1")]
+//! struct GreetingSpec {
+//!     /// Whom to greet.
+//!     #[rule("self != ''", "must name somebody")]
+//!     name: String,
+//! }
+//!
+//! struct Greetings;
+//!
+//! #[windvane::reconciler(owns(ConfigMap))]
+//! impl Reconciler for Greetings {
+//!     type Resource = Greeting;
+//!
+//!     async fn reconcile(&self, greeting: &Greeting, cx: &Context<Self>) -> Result<Next> {
+//!         let text = format!("Hello, {}", greeting.spec.name);
+//!         cx.apply(build::config_map(&greeting.name_any(), [("text", text)])).await?;
+//!         cx.prune().await?;
+//!         Ok(Next::Done)
+//!     }
+//! }
+//!
+//! fn main() -> ExitCode {
+//!     Operator::new("greeter").control(Greetings).main()
+//! }
+//! ```
+//!
+//! # A tour
+//!
+//! - [`macro@resource`] makes a kind, with its CRD, from a struct.
+//! - A [`Reconciler`] is called for each object of a kind. [`macro@reconciler`] declares which other
+//!   kinds it may touch; the watches and the RBAC follow from that.
+//! - It works through a [`Context`], and ends with a [`Next`] or an [`Error`], which become the
+//!   object's conditions.
+//! - A [`Task`] is background work, such as following a stream of [`Changes`].
+//! - An [`Operator`] puts them in one program.
+//! - [`build`] and [`names`] make the usual children short to write.
+//!
+//! # How data moves
+//!
+//! ```text
+//! API server ──watch──▶ cache ──wakes whoever read it──▶ queue ──▶ pass ──▶ status, events
+//!      ▲                 ▲ │                                        │ ▲
+//!      │         answers │ └──────────────── reads ─────────────────┼─┘
+//!      └─────────────────┴─── writes that would change something ───┘
+//! ```
+
+pub mod access;
+mod backoff;
+pub mod build;
+mod cache;
+mod changes;
+mod child;
+mod clock;
+mod cluster;
+mod context;
+mod controller;
+mod error;
+mod events;
+mod kind;
+pub mod names;
+mod next;
+mod operator;
+mod queue;
+mod reconciler;
+mod redact;
+mod schema;
+mod selector;
+mod status;
+mod task;
+
+pub use changes::{Change, Changes};
+pub use child::{PARENT_ANNOTATION, PAUSED_ANNOTATION, REGENERATE_ANNOTATION};
+pub use clock::{Clock, parse_duration};
+pub use context::{
+    Apply, Context, Credentials, Delete, EnsureCredentials, Eviction, Fields, Index, Query, Scale, StatusOf,
+    Subresource, SubresourceCall,
+};
+pub use controller::Ending;
+pub use error::{Error, Result};
+pub use kind::{Key, Kind, Object, Scope};
+pub use next::Next;
+pub use operator::{Configured, Install, Manifests, Operator};
+pub use reconciler::{Reconciler, Wake, WritesStatus};
+pub use selector::parse_selector;
+pub use status::{Managed, NoFields, Status};
+pub use task::{Task, TaskContext};
+pub use windvane_macros::{access, reconciler, resource, schema, status, task};
+// The crates whose types are in the API, at the versions that the SDK was built with.
+pub use {futures, jiff, k8s_openapi, kube, schemars, serde, serde_json, tracing};
+
+/// What nearly every operator needs.
+pub mod prelude {
+    pub use std::{process::ExitCode, time::Duration};
+
+    pub use k8s_openapi::api::{
+        apps::v1::{Deployment, StatefulSet},
+        batch::v1::Job,
+        core::v1::{ConfigMap, Namespace, Node, PersistentVolumeClaim, Pod, Secret, Service},
+    };
+    pub use kube::{ResourceExt, api::PropagationPolicy};
+
+    pub use crate::{
+        Context, Error, Fields, Index, Key, Managed, Next, Operator, Query, Reconciler, Result, Task,
+        TaskContext,
+        build::{self, Process, Readiness, Workload},
+        names,
+    };
+}
+
+/// What the macros and the test harness use. Not part of the API.
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::{
+        child::as_child,
+        reconciler::{Outline, Outlined},
+        schema::{add_rule, root_schema},
+    };
+}

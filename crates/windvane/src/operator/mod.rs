@@ -1,0 +1,134 @@
+//! An operator as a whole: its parts, its command line, and its life as a process.
+
+mod command;
+mod install;
+mod leader;
+mod logging;
+mod manifests;
+mod runtime;
+mod settings;
+
+use std::sync::Arc;
+
+use clap::{ArgMatches, Args, Command};
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+
+pub use manifests::{Install, Manifests};
+pub use runtime::Configured;
+pub(crate) use runtime::Runtime;
+
+use crate::{
+    Error, Managed, Reconciler, Result, Task,
+    access::Access,
+    names,
+    reconciler::{Erased, Outline},
+    task::ErasedTask,
+};
+
+/// A set of reconcilers and tasks that run as one program, and share its watches.
+///
+/// Its name is its field manager, and is part of its finalizer and of a label on each child. So
+/// once it has run in a cluster, the name must not change.
+#[must_use]
+pub struct Operator {
+    name: String,
+    reconcilers: Vec<(Outline, Build<Box<dyn Erased>>)>,
+    tasks: Vec<(Access, Build<Arc<dyn ErasedTask>>)>,
+    crds: Vec<fn() -> CustomResourceDefinition>,
+    flags: Vec<fn(Command) -> Command>,
+}
+
+/// Parts are built only to be run, so `manifests` and `--help` need none of their settings.
+type Build<T> = Box<dyn FnOnce(&ArgMatches) -> Result<T> + Send>;
+
+impl Operator {
+    /// An operator with nothing in it yet. `name` is a DNS label, such as `memcached`.
+    pub fn new(name: &str) -> Self {
+        Self {
+            name: name.to_owned(),
+            reconcilers: Vec::new(),
+            tasks: Vec::new(),
+            crds: Vec::new(),
+            flags: Vec::new(),
+        }
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Adds a reconciler. Each kind may have one.
+    pub fn control<R: Reconciler>(self, reconciler: R) -> Self {
+        self.control_with(|NoFlags {}| Ok(reconciler))
+    }
+
+    /// Adds a reconciler that is built from flags and environment variables of its own.
+    pub fn control_with<F: Args, R: Reconciler>(
+        mut self,
+        build: impl FnOnce(F) -> Result<R> + Send + 'static,
+    ) -> Self {
+        let outline = R::outline();
+        self.crds.extend(outline.own.map(|own| own.crd));
+        let build = self.with_flags(build);
+        self.reconcilers.push((outline, Box::new(|matches| Ok(Box::new(build(matches)?)))));
+        self
+    }
+
+    /// Adds a background task.
+    pub fn task<T: Task>(self, task: T) -> Self {
+        self.task_with(|NoFlags {}| Ok(task))
+    }
+
+    /// Adds a background task that is built from flags and environment variables of its own.
+    pub fn task_with<F: Args, T: Task>(
+        mut self,
+        build: impl FnOnce(F) -> Result<T> + Send + 'static,
+    ) -> Self {
+        let build = self.with_flags(build);
+        self.tasks.push((Access::of::<T>(), Box::new(|matches| Ok(Arc::new(build(matches)?)))));
+        self
+    }
+
+    /// Adds the CRD of a kind that has no reconciler, such as one that is only read.
+    pub fn resource<K: Managed>(mut self) -> Self {
+        self.crds.push(K::crd);
+        self
+    }
+
+    fn with_flags<F: Args, T>(&mut self, build: impl FnOnce(F) -> Result<T> + Send + 'static) -> Build<T> {
+        // Several parts may share one set of flags.
+        self.flags.push(|command| match F::group_id() {
+            Some(id) if command.get_groups().any(|group| *group.get_id() == id) => command,
+            _ => F::augment_args(command),
+        });
+        Box::new(|matches| build(F::from_arg_matches(matches)?))
+    }
+
+    fn check(&self) -> Result<()> {
+        if !names::is_dns_label(&self.name) {
+            return Err(Error::invalid(format_args!(
+                "{:?} cannot name an operator: use at most 63 lower-case letters, digits and `-`",
+                self.name
+            )));
+        }
+        let kinds: Vec<String> =
+            self.reconcilers.iter().map(|(outline, _)| outline.kind.qualified()).collect();
+        match kinds.iter().enumerate().find(|(at, kind)| kinds[..*at].contains(kind)) {
+            Some((_, kind)) => Err(Error::invalid(format_args!(
+                "{kind} has two reconcilers, which would prune each other's children: call one from the other"
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    fn accesses(&self) -> impl Iterator<Item = &Access> {
+        self.reconcilers
+            .iter()
+            .map(|(outline, _)| &outline.access)
+            .chain(self.tasks.iter().map(|(access, _)| access))
+    }
+}
+
+#[derive(Args)]
+struct NoFlags {}

@@ -1,0 +1,196 @@
+//! An operator at work: start-up, terms as the leader, and shutdown.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use clap::{ArgMatches, FromArgMatches};
+use kube::{Client, Config};
+use parking_lot::Mutex;
+use tokio::{task::JoinSet, time::timeout};
+use tokio_util::sync::CancellationToken;
+use tracing::Dispatch;
+use tracing_subscriber::fmt::MakeWriter;
+
+use super::{Operator, leader::Candidate, logging, settings::Settings};
+use crate::{
+    Clock, Error, Key, Kind, Result,
+    cluster::{self, Cluster, Fence, Health, Server},
+    controller::{Controller, Ending},
+    events::Events,
+    reconciler::{Erased, Outline},
+    task::{self, ErasedTask},
+};
+
+/// How long shutdown waits for the last events to be posted, and then for the lease to be given up.
+const FAREWELL: Duration = Duration::from_secs(2);
+
+/// An operator with its settings read and its parts built. See [`Operator::configure`].
+#[must_use]
+pub struct Configured {
+    name: String,
+    pub(super) settings: Settings,
+    reconcilers: Vec<(Outline, Box<dyn Erased>)>,
+    tasks: Vec<Arc<dyn ErasedTask>>,
+    optional: Vec<Kind>,
+    clock: Clock,
+    observer: Option<Observer>,
+}
+
+type Observer = Box<dyn Fn(&Kind, &Key, Ending) + Send + Sync>;
+
+/// What all the parts of a running operator share.
+pub(crate) struct Runtime {
+    pub settings: Settings,
+    pub cluster: Arc<Cluster>,
+    /// Other clusters, by the digest of their kubeconfig.
+    pub remotes: Mutex<HashMap<String, Weak<Cluster>>>,
+    pub events: Arc<Events>,
+    pub fence: Fence,
+    pub clock: Clock,
+    pub observer: Option<Observer>,
+}
+
+impl Operator {
+    pub(super) fn build(self, matches: &ArgMatches) -> Result<Configured> {
+        self.check()?;
+        let optional = self.accesses().flat_map(|access| access.optional.clone()).collect();
+        let reconcilers = self.reconcilers.into_iter().map(|(outline, build)| Ok((outline, build(matches)?)));
+        Ok(Configured {
+            name: self.name,
+            settings: Settings::from_arg_matches(matches)?,
+            reconcilers: reconcilers.collect::<Result<_>>()?,
+            tasks: self.tasks.into_iter().map(|(_, build)| build(matches)).collect::<Result<_>>()?,
+            optional,
+            clock: Clock::default(),
+            observer: None,
+        })
+    }
+}
+
+impl Configured {
+    /// Replaces the system's clock.
+    pub fn clock(self, clock: Clock) -> Self {
+        Self { clock, ..self }
+    }
+
+    /// Calls `observer` at the end of each pass, when its status has been saved.
+    pub fn on_pass(self, observer: impl Fn(&Kind, &Key, Ending) + Send + Sync + 'static) -> Self {
+        Self { observer: Some(Box::new(observer)), ..self }
+    }
+
+    /// A subscriber that logs to `writer` as the settings say, with secrets masked.
+    pub fn logger(&self, writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static) -> Result<Dispatch> {
+        logging::dispatch(&self.settings, writer, false)
+    }
+
+    /// Runs until `shutdown` ends, and then for as long as running reconciles need, up to the grace
+    /// period. It outlasts any trouble with the cluster, and fails only if `config` is unusable.
+    pub async fn run(self, mut config: Config, shutdown: impl Future<Output = ()>) -> Result<()> {
+        if let Some(user) = &self.settings.impersonate {
+            config.auth_info.impersonate = Some(user.clone());
+        }
+        let url = config.cluster_url.to_string();
+        self.run_with(cluster::connect(config)?, &url, shutdown).await;
+        Ok(())
+    }
+
+    /// As [`run`](Self::run), through a client of the caller's. `url` names its server in messages.
+    pub async fn run_with(mut self, client: Client, url: &str, shutdown: impl Future<Output = ()>) {
+        let (reconcilers, tasks) = (std::mem::take(&mut self.reconcilers), std::mem::take(&mut self.tasks));
+        let runtime = self.start(client.clone(), url);
+        let start = |(outline, reconciler)| Controller::start(&runtime, outline, reconciler);
+        let parts = Parts { controllers: reconcilers.into_iter().map(start).collect(), tasks, runtime };
+        let mut candidate = Candidate::new(&parts.runtime, client);
+
+        let stop = CancellationToken::new();
+        let deadline = async {
+            shutdown.await;
+            tracing::info!("shutting down");
+            stop.cancel();
+            tokio::time::sleep(parts.runtime.settings.shutdown_grace).await;
+        };
+        let is_quiet = tokio::select! {
+            () = parts.lead(candidate.as_mut(), &stop) => true,
+            () = deadline => false,
+        };
+        let _ = timeout(FAREWELL, parts.runtime.events.flush()).await;
+        match candidate {
+            // Work that was cut off may have a write on its way, so then the lease is left to run out.
+            _ if !is_quiet => {
+                tracing::warn!("cut off the work that was still running after the grace period")
+            }
+            Some(mut candidate) => drop(timeout(FAREWELL, candidate.resign()).await),
+            None => {}
+        }
+    }
+
+    /// Runs one pass of one object and nothing else. For unit tests, with a stand-in for a server.
+    pub async fn reconcile_once(mut self, client: Client, kind: &Kind, key: Key) -> Result<Ending> {
+        let at = self.reconcilers.iter().position(|(outline, _)| outline.kind == *kind);
+        let at =
+            at.ok_or_else(|| Error::invalid(format_args!("the operator has no reconciler for {kind}")))?;
+        let (outline, reconciler) = self.reconcilers.swap_remove(at);
+        let runtime = self.start(client, "the test's cluster");
+        let outcome = Controller::start(&runtime, outline, reconciler).run_once(key.clone()).await;
+        runtime.events.flush().await;
+        outcome
+            .as_ref()
+            .map(Ending::from)
+            .ok_or_else(|| Error::invalid(format_args!("there is no {kind} {key}")))
+    }
+
+    fn start(self, client: Client, url: &str) -> Arc<Runtime> {
+        let fence = Fence::default();
+        let server = Server {
+            client: cluster::wrap(client, fence.clone()),
+            url: url.trim_end_matches('/').into(),
+            operator: self.name.into(),
+            health: Health::default(),
+        };
+        Arc::new(Runtime {
+            events: Events::start(server.clone()),
+            cluster: Cluster::new(server, &self.settings.scope.namespaces(), self.optional),
+            remotes: Mutex::default(),
+            settings: self.settings,
+            clock: self.clock,
+            observer: self.observer,
+            fence,
+        })
+    }
+}
+
+struct Parts {
+    runtime: Arc<Runtime>,
+    controllers: Vec<Arc<Controller>>,
+    tasks: Vec<Arc<dyn ErasedTask>>,
+}
+
+impl Parts {
+    /// Works whenever this process leads, until `stop`. With no election, it always does.
+    async fn lead(&self, candidate: Option<&mut Candidate>, stop: &CancellationToken) {
+        let Some(candidate) = candidate else { return self.work(stop).await };
+        while stop.run_until_cancelled(candidate.win()).await.is_some() {
+            // The watches have run all along, but may not yet have brought the last leader's writes.
+            self.runtime.cluster.catch_up();
+            tokio::select! {
+                () = self.work(stop) => return,
+                () = candidate.hold() => {}
+            }
+        }
+    }
+
+    async fn work(&self, stop: &CancellationToken) {
+        let mut running = JoinSet::new();
+        for controller in &self.controllers {
+            running.spawn(controller.clone().serve(stop.clone()));
+        }
+        for task in &self.tasks {
+            running.spawn(task::supervise(task.clone(), self.runtime.clone(), stop.clone()));
+        }
+        running.join_all().await;
+        stop.cancelled().await;
+    }
+}

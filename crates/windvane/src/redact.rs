@@ -1,0 +1,74 @@
+//! Keeps the secrets that a pass has handled out of what it says.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use k8s_openapi::ByteString;
+use parking_lot::RwLock;
+
+const MASK: &str = "[redacted]";
+
+/// Anything shorter would match ordinary words.
+const MIN_LENGTH: usize = 4;
+
+/// Keys of a Secret that say where to connect, not how to get in. Messages need them.
+const PUBLIC_KEYS: &[&str] =
+    &["ca.crt", "database", "host", "namespace", "port", "provider", "tls.crt", "type", "user", "username"];
+
+tokio::task_local! {
+    /// The secrets of the pass that is running, for the log's writer.
+    pub(crate) static CURRENT: Arc<Redactor>;
+}
+
+#[derive(Default)]
+pub(crate) struct Redactor {
+    /// Longest first, so that a secret that contains another is masked whole.
+    spellings: RwLock<Vec<String>>,
+}
+
+impl Redactor {
+    pub fn learn_data(&self, data: &BTreeMap<String, ByteString>) {
+        let secret = data.iter().filter(|(key, _)| !PUBLIC_KEYS.contains(&key.as_str()));
+        secret.for_each(|(_, value)| self.learn(&value.0));
+    }
+
+    /// Learns a value as text, quoted as in JSON, in base64, and as `{:?}` prints bytes.
+    pub fn learn(&self, value: &[u8]) {
+        if value.trim_ascii().len() < MIN_LENGTH {
+            return;
+        }
+        let text = String::from_utf8_lossy(value.trim_ascii()).into_owned();
+        let quoted = serde_json::Value::from(text.as_str()).to_string();
+        let escaped = quoted[1..quoted.len() - 1].to_owned();
+        let mut spellings = self.spellings.write();
+        for spelling in [text, escaped, BASE64_STANDARD.encode(value), format!("{value:?}")] {
+            if !spellings.contains(&spelling) {
+                spellings.push(spelling);
+            }
+        }
+        spellings.sort_by_key(|spelling| std::cmp::Reverse(spelling.len()));
+    }
+
+    pub fn scrub(&self, text: &str) -> String {
+        self.spellings.read().iter().fold(text.to_owned(), |text, spelling| text.replace(spelling, MASK))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_is_masked_however_it_is_printed() {
+        let password = ByteString(b"hun\"ter2\n".to_vec());
+        let redactor = Redactor::default();
+        redactor.learn_data(
+            &[("password".into(), password.clone()), ("host".into(), ByteString(b"db-1".into()))].into(),
+        );
+        let json = serde_json::to_string(&password).unwrap();
+        assert_eq!(
+            redactor.scrub(&format!(r#"db-1 hun"ter2 "hun\"ter2" {json} {password:?}"#)),
+            r#"db-1 [redacted] "[redacted]" "[redacted]" ByteString([redacted])"#
+        );
+    }
+}

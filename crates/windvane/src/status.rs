@@ -1,0 +1,108 @@
+//! The status of an operator's own kinds: the author's fields beside the SDK's.
+
+use std::ops::{Deref, DerefMut};
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use kube::CustomResourceExt;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::{Map, Value};
+
+use crate::{Object, controller::READY};
+
+/// A kind made by [`#[windvane::resource]`](crate::resource).
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a kind of this operator's own",
+    note = "define it with `#[windvane::resource]`, or add `foreign` to `#[windvane::reconciler(…)]` to reconcile somebody else's kind"
+)]
+pub trait Managed: Object + CustomResourceExt {
+    /// The author's part of the status.
+    type Status: Default + Serialize + DeserializeOwned;
+
+    /// The status, once there is one.
+    fn reported(&self) -> Option<&Status<Self::Status>>;
+
+    /// Whether it is `Ready` for its latest spec.
+    fn is_ready(&self) -> bool {
+        let ready = self.reported().and_then(|status| status.condition(READY));
+        ready.is_some_and(|ready| {
+            ready.status == "True" && ready.observed_generation == self.meta().generation
+        })
+    }
+}
+
+/// The `status` of a [`Managed`] kind. Dereferences to the author's fields.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[schemars(description = "What the operator last observed.")]
+#[non_exhaustive]
+pub struct Status<T = NoFields> {
+    /// The generation of the spec that the operator last acted on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// Ready, Reconciling and Stalled, and any others that the operator reports.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    pub conditions: Vec<Condition>,
+    /// The latest run-once children, which are not made again when they have been deleted.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ran_once: Vec<String>,
+    /// The author's fields.
+    #[serde(flatten)]
+    pub fields: T,
+}
+
+/// The author's part of a status that has only the SDK's fields.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct NoFields {}
+
+impl<T> Status<T> {
+    /// The condition of this type.
+    pub fn condition(&self, type_: &str) -> Option<&Condition> {
+        self.conditions.iter().find(|condition| condition.type_ == type_)
+    }
+}
+
+impl<T> Deref for Status<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.fields
+    }
+}
+
+impl<T> DerefMut for Status<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.fields
+    }
+}
+
+pub(crate) type JsonMap = Map<String, Value>;
+
+/// Picks the author's fields out of a stored status, as the author's type would write them.
+#[derive(Clone, Copy)]
+pub(crate) struct StatusCodec(pub fn(&JsonMap) -> JsonMap);
+
+impl StatusCodec {
+    pub fn of<S: Default + Serialize + DeserializeOwned>() -> Self {
+        Self(|stored| to_map(&S::deserialize(stored).unwrap_or_default()).unwrap_or_default())
+    }
+}
+
+pub(crate) fn to_map(fields: &impl Serialize) -> serde_json::Result<JsonMap> {
+    let mut value = serde_json::to_value(fields)?;
+    drop_nulls(&mut value);
+    serde_json::from_value(value)
+}
+
+/// The server drops a null or refuses it, so either way it would never read back as written.
+pub(crate) fn drop_nulls(value: &mut Value) {
+    match value {
+        Value::Object(members) => {
+            members.retain(|_, member| !member.is_null());
+            members.values_mut().for_each(drop_nulls);
+        }
+        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        _ => {}
+    }
+}

@@ -1,0 +1,17 @@
+use windvane::prelude::*;
+
+struct Pods;
+
+// With exactly one kind owned, the compiler is tempted to blame the argument's type instead.
+#[windvane::reconciler(foreign, owns(Deployment))]
+impl Reconciler for Pods {
+    type Resource = Pod;
+
+    async fn reconcile(&self, _: &Pod, cx: &Context<Self>) -> Result<Next> {
+        cx.apply(Service::default()).await?;
+        cx.checkpoint().await?;
+        Ok(Next::Done)
+    }
+}
+
+fn main() {}

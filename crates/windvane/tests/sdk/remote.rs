@@ -1,0 +1,55 @@
+//! A context for a second cluster.
+
+use windvane_lab::{Lab, LabOptions, Programs, Toolset};
+
+use crate::fixture::*;
+
+#[windvane::access(owns(ConfigMap), reads(Secret))]
+struct Tenant;
+
+scriptable!(Federating for Widget: (reads(Secret))
+    async fn cleanup(&self, _: &Widget, cx: &Context<Self>) -> Result<Next> {
+        cx.remote::<Tenant>("tenant", "value").await?.prune().await.map(|()| Next::Done)
+    }
+);
+
+#[tokio::test]
+async fn it_applies_and_watches_there_and_follows_the_kubeconfig() {
+    let lab = Lab::start(LabOptions::new(Programs::obtain(Toolset::Kubernetes).unwrap())).unwrap();
+    let there = TestCluster::on(&lab).await;
+    let (here, operator) = start(script!(Federating, |widget, cx| {
+        let tenant = cx.remote::<Tenant>("tenant", "value").await?;
+        let seen = tenant.get::<Secret>(("default", "signal")).await?.is_some();
+        let mut map = config_map(&widget.uid().unwrap(), &seen.to_string());
+        map.metadata.namespace = Some("default".into());
+        tenant.apply(map).await?;
+        tenant.prune().await.map(|()| Next::Done)
+    }))
+    .await;
+    let point_at =
+        async |kubeconfig: Vec<u8>| here.apply(build::secret("tenant", [("value", kubeconfig)])).await;
+    let child = Key::new(Some("default"), &here.exists::<Widget>("w").await.uid().unwrap());
+    here.condition::<Widget>("w", "Reconciling", "InputMissing").await;
+    assert!(!operator.manifests().to_yaml().unwrap().contains("configmaps"));
+
+    point_at(b"users: [{name: u, user: {tokenFile: /absent}}]".into()).await;
+    assert!(here.condition::<Widget>("w", "Stalled", "Invalid").await.contains("`tokenFile`"));
+
+    point_at(std::fs::read(there.kubeconfig()).unwrap()).await;
+    here.ready::<Widget>("w").await;
+    assert!(there.exists::<ConfigMap>(child.clone()).await.owner_references().is_empty());
+    assert_eq!(here.get::<ConfigMap>(child.clone()).await, None);
+    there
+        .try_apply::<Secret>(&json!({"metadata": {"name": "signal", "namespace": "default"}}))
+        .await
+        .unwrap();
+    there.until::<ConfigMap>(child.clone(), |map| value(map) == "true").await;
+    there.delete::<ConfigMap>(child.clone()).await;
+    there.exists::<ConfigMap>(child.clone()).await;
+
+    point_at(std::fs::read(here.kubeconfig()).unwrap()).await;
+    assert_eq!(value(&here.exists(child.clone()).await), "false");
+    here.delete::<Widget>("w").await;
+    here.gone::<Widget>("w").await;
+    assert_eq!(here.get::<ConfigMap>(child).await, None);
+}
