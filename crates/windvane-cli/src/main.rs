@@ -1,0 +1,56 @@
+//! The `windvane` command. Each module is one command: arguments in, a library call, a rendering out.
+
+mod demo;
+mod lab;
+mod progress;
+mod project;
+mod run;
+mod scaffold;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Write, run and test Kubernetes operators in Rust
+#[derive(Parser)]
+#[command(name = "windvane", version)]
+enum Command {
+    /// See an operator at work, with a real API server and PostgreSQL
+    Demo,
+    /// Make a new operator project
+    New(scaffold::New),
+    /// Add to the project in this folder
+    #[command(subcommand)]
+    Add(scaffold::Add),
+    /// Install the CRDs, and run the operator on this machine under its own RBAC
+    Run(run::Run),
+    /// Print the CRDs and the RBAC
+    Manifests(run::PrintManifests),
+    /// A real local cluster
+    #[command(subcommand)]
+    Lab(lab::LabCommand),
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let result = match Command::parse() {
+        Command::Demo => demo::run().await,
+        Command::New(new) => new.run(),
+        Command::Add(add) => add.run(),
+        Command::Run(run) => run.run().await,
+        Command::Manifests(manifests) => manifests.run(),
+        Command::Lab(command) => command.run().await,
+    };
+    result.map_or_else(
+        |error| {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+/// The SDK's error is deliberately not a standard one, so `?` needs this.
+fn sdk_error(error: windvane::Error) -> anyhow::Error {
+    anyhow::Error::from_boxed(error.into())
+}

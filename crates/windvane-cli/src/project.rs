@@ -1,0 +1,66 @@
+//! The crate in the current folder, as cargo sees it.
+
+use std::{
+    env,
+    io::BufReader,
+    path::PathBuf,
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use cargo_metadata::{Message, MetadataCommand, Package};
+use clap::Args;
+
+/// The operator's package.
+pub(crate) fn current() -> Result<Package> {
+    let here = env::current_dir()?;
+    let manifest =
+        here.ancestors().map(|folder| folder.join("Cargo.toml")).find(|manifest| manifest.is_file());
+    let manifest =
+        manifest.context("there is no Cargo.toml here or above: make a project with `windvane new NAME`")?;
+    let packages = MetadataCommand::new().manifest_path(&manifest).no_deps().exec()?.packages;
+    let package = packages.into_iter().find(|package| package.manifest_path == manifest);
+    let package = package.with_context(|| {
+        format!("{} is a workspace: go to an operator's folder in it", manifest.display())
+    })?;
+    let uses_sdk = package.dependencies.iter().any(|dependency| dependency.name == "windvane");
+    ensure!(uses_sdk, "the crate `{}` does not depend on windvane", package.name);
+    Ok(package)
+}
+
+#[derive(Args)]
+pub(crate) struct Build {
+    /// Build with optimisations
+    #[arg(long)]
+    release: bool,
+    /// Which of the crate's programs is the operator, if it has several
+    #[arg(long, value_name = "NAME")]
+    bin: Option<String>,
+}
+
+impl Build {
+    /// Builds the operator, with cargo's own progress, and returns the program.
+    pub fn run(&self) -> Result<PathBuf> {
+        let package = current()?;
+        let programs: Vec<&str> =
+            package.targets.iter().filter(|target| target.is_bin()).map(|target| &*target.name).collect();
+        let name = match (self.bin.as_deref().or(package.default_run.as_deref()), &programs[..]) {
+            (Some(name), _) | (None, &[name]) => name,
+            (None, []) => bail!("the crate `{}` has no program", package.name),
+            (None, _) => bail!("choose a program with --bin: {}", programs.join(", ")),
+        };
+        let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+        cargo.args(["build", "--message-format=json-render-diagnostics", "--bin", name, "--manifest-path"]);
+        cargo.arg(&package.manifest_path).args(self.release.then_some("--release"));
+        let mut child = cargo.stdout(Stdio::piped()).spawn().context("cannot start cargo")?;
+        let messages =
+            Message::parse_stream(BufReader::new(child.stdout.take().context("cargo has no output")?));
+        let built = messages.filter_map(|message| match message {
+            Ok(Message::CompilerArtifact(artifact)) => artifact.executable,
+            _ => None,
+        });
+        let program = built.last();
+        ensure!(child.wait()?.success(), "the operator does not build");
+        Ok(program.context("cargo built no program")?.into())
+    }
+}

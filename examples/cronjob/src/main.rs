@@ -1,0 +1,159 @@
+//! Runs Jobs on a schedule, as Kubernetes' own CronJob does.
+
+use croner::Cron;
+use windvane::{
+    jiff::{SignedDuration, Timestamp, tz::TimeZone},
+    k8s_openapi::{api::batch::v1::JobTemplateSpec, apimachinery::pkg::apis::meta::v1::Time},
+    kube::core::ObjectMeta,
+    prelude::*,
+};
+
+/// On a Job: the time for which it was scheduled.
+const SCHEDULED_AT: &str = "batch.example.com/scheduled-at";
+
+/// Starts a Job at each time of a schedule.
+#[windvane::resource(
+    group = "batch.example.com",
+    version = "v1",
+    status = CronJobStatus,
+    column("Schedule", string, ".spec.schedule"),
+    column("Suspend", boolean, ".spec.suspend"),
+    column("Last", date, ".status.lastScheduleTime")
+)]
+struct CronJobSpec {
+    /// When to run, in cron's format and in UTC.
+    #[schemars(length(min = 1, max = 256))]
+    schedule: String,
+    /// A run that is later than this many seconds is skipped. Unset, the latest missed run is made up.
+    #[schemars(range(min = 0))]
+    starting_deadline_seconds: Option<i64>,
+    /// What to do when a run is due and an earlier one is still going.
+    #[default(ConcurrencyPolicy::Allow)]
+    concurrency_policy: ConcurrencyPolicy,
+    /// Starts no more runs. Those that have started go on.
+    #[default(false)]
+    suspend: bool,
+    /// The Job to make for each run.
+    job_template: JobTemplateSpec,
+    /// How many Jobs that have succeeded to keep. Unset, all are kept.
+    successful_jobs_history_limit: Option<u16>,
+    /// How many Jobs that have failed to keep. Unset, all are kept.
+    failed_jobs_history_limit: Option<u16>,
+}
+
+#[windvane::schema]
+enum ConcurrencyPolicy {
+    /// Let them overlap.
+    Allow,
+    /// Start the new run only when the earlier ones have finished.
+    Forbid,
+    /// Delete the earlier ones.
+    Replace,
+}
+
+#[windvane::status]
+struct CronJobStatus {
+    /// The names of the Jobs that are running.
+    active: Vec<String>,
+    /// The latest time for which a Job was made.
+    last_schedule_time: Option<Time>,
+}
+
+struct CronJobs;
+
+#[windvane::reconciler(owns(Job))]
+impl Reconciler for CronJobs {
+    type Resource = CronJob;
+
+    async fn reconcile(&self, cron_job: &CronJob, cx: &Context<Self>) -> Result<Next> {
+        let spec = &cron_job.spec;
+        let mut jobs = cx.children::<Job>().await?;
+        jobs.sort_by_key(scheduled_at);
+        let active: Vec<&Job> =
+            jobs.iter().filter(|job| !has(job, "Complete") && !has(job, "Failed")).collect();
+        let last = cx.status(|status| {
+            status.active = active.iter().map(|job| job.name_any()).collect();
+            status.last_schedule_time =
+                status.last_schedule_time.take().max(jobs.last().and_then(scheduled_at));
+            status.last_schedule_time.clone()
+        });
+
+        for (outcome, limit) in
+            [("Complete", spec.successful_jobs_history_limit), ("Failed", spec.failed_jobs_history_limit)]
+        {
+            for old in
+                jobs.iter().rev().filter(|job| has(job, outcome)).skip(limit.map_or(usize::MAX, usize::from))
+            {
+                // Once the Job is gone, only the status knows that its run was made.
+                cx.checkpoint().await?;
+                cx.delete(old).await?;
+            }
+        }
+        if spec.suspend {
+            return Ok(Next::Done);
+        }
+
+        let now = cx.now();
+        let (due, next) = around(&spec.schedule, now)?;
+        let is_new = last.or_else(|| cron_job.creation_timestamp()).is_none_or(|since| since.0 < due);
+        let is_late =
+            spec.starting_deadline_seconds.is_some_and(|limit| now.as_second() - due.as_second() > limit);
+        let is_blocked = spec.concurrency_policy == ConcurrencyPolicy::Forbid && !active.is_empty();
+        if !is_new || is_late || is_blocked {
+            return Ok(Next::At(next));
+        }
+
+        if spec.concurrency_policy == ConcurrencyPolicy::Replace {
+            for job in active {
+                cx.delete(job).await?;
+                cx.status(|status| status.active.retain(|name| *name != job.name_any()));
+            }
+        }
+        let started = cx.run_once(job(cron_job, due)).await?;
+        cx.status(|status| {
+            status.active.extend(started.map(|job| job.name_any()));
+            status.last_schedule_time = Some(Time(due));
+        });
+        Ok(Next::At(next))
+    }
+}
+
+/// The schedule's last time up to `now`, and its first after that.
+fn around(schedule: &str, now: Timestamp) -> Result<(Timestamp, Timestamp)> {
+    let invalid = |error| Error::invalid(format_args!("spec.schedule {schedule:?}: {error}"));
+    let cron: Cron = schedule.parse().map_err(invalid)?;
+    let now = (now - SignedDuration::from_nanos(now.subsec_nanosecond().into())).to_zoned(TimeZone::UTC);
+    let due = cron.find_previous_occurrence(&now, true).map_err(invalid)?;
+    Ok((due.timestamp(), cron.find_next_occurrence(&now, false).map_err(invalid)?.timestamp()))
+}
+
+/// The name comes from the time, so a run that is asked for twice is made once.
+fn job(cron_job: &CronJob, due: Timestamp) -> Job {
+    let JobTemplateSpec { metadata, spec } = cron_job.spec.job_template.clone();
+    let ObjectMeta { labels, annotations, .. } = metadata.unwrap_or_default();
+    let name = names::child(&cron_job.name_any(), &due.as_second().to_string());
+    let mut job =
+        Job { metadata: ObjectMeta { labels, annotations, ..build::metadata(&name) }, spec, status: None };
+    job.annotations_mut().insert(SCHEDULED_AT.into(), due.to_string());
+    job
+}
+
+fn scheduled_at(job: &Job) -> Option<Time> {
+    job.annotations().get(SCHEDULED_AT)?.parse().ok().map(Time)
+}
+
+fn has(job: &Job, outcome: &str) -> bool {
+    let mut conditions = job.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    conditions.any(|condition| condition.type_ == outcome && condition.status == "True")
+}
+
+fn operator() -> Operator {
+    Operator::new("cronjob").control(CronJobs)
+}
+
+fn main() -> ExitCode {
+    operator().main()
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,60 @@
+use windvane::kube::{
+    Api,
+    api::{Patch, PatchParams},
+};
+use windvane_test::{Ending, TestCluster, Trial, json};
+
+use super::*;
+
+const SAMPLE: &str = include_str!("../samples/memcached.yaml");
+
+#[tokio::test]
+async fn it_is_ready_when_its_pods_are_and_scales_and_leaves_nothing() {
+    let cluster = TestCluster::new().await;
+    let restricted = json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}});
+    cluster.patch::<Namespace>(cluster.namespace(), restricted).await;
+    cluster.hold_pods(true).await;
+    let _operator = cluster.run(operator).await;
+
+    cluster.apply_yaml::<Memcached>(SAMPLE).await;
+    assert_eq!(
+        cluster.condition::<Memcached>("sessions", "Reconciling", "Waiting").await,
+        "instances are starting"
+    );
+    cluster.hold_pods(false).await;
+    assert_eq!(cluster.ready::<Memcached>("sessions").await.status.unwrap().ready, 3);
+    assert_eq!(cluster.exists::<Service>("sessions").await.spec.unwrap().ports.unwrap()[0].port, 11211);
+
+    let api = Api::<Memcached>::namespaced(cluster.client(), cluster.namespace());
+    api.patch_scale("sessions", &PatchParams::default(), &Patch::Merge(json!({"spec": {"replicas": 5}})))
+        .await
+        .unwrap();
+    assert_eq!(cluster.ready::<Memcached>("sessions").await.status.unwrap().ready, 5);
+
+    cluster.delete::<Memcached>("sessions").await;
+    cluster.gone::<Deployment>("sessions").await;
+    cluster.gone::<Service>("sessions").await;
+}
+
+#[tokio::test]
+async fn a_size_outside_one_to_nine_is_refused_at_apply() {
+    let cluster = TestCluster::new().await;
+    let _operator = cluster.run(operator).await;
+    for size in [0, 10] {
+        let refusal =
+            cluster.try_apply::<Memcached>(&json!(Memcached::new("odd", MemcachedSpec { size }))).await;
+        assert!(refusal.unwrap_err().contains("spec.size"));
+    }
+}
+
+#[tokio::test]
+async fn a_new_object_gets_a_deployment_of_its_size() {
+    let verdict = Trial::new(operator(), Memcached::new("small", MemcachedSpec { size: 2 })).run().await;
+    assert_eq!(verdict.applied::<Deployment>()[0].spec.as_ref().unwrap().replicas, Some(2));
+    assert_eq!(verdict.ending, Ending::Next(Next::wait("instances are starting")));
+}
+
+#[test]
+fn the_example_is_at_most_eighty_lines() {
+    assert!(include_str!("main.rs").lines().count() <= 80);
+}

@@ -1,0 +1,125 @@
+//! An operator that tells a Slack channel when Pods are created, changed or deleted.
+//!
+//! ```text
+//! changes to Pods ──▶ news (one line, or none) ──▶ backlog (bounded) ──▶ slack (in batches)
+//! ```
+//!
+//! It only reads Pods, and remembers nothing across a restart.
+
+mod backlog;
+mod news;
+mod slack;
+
+use std::num::NonZeroUsize;
+
+use backlog::Backlog;
+use slack::{Delivery, Slack};
+use tokio::time::sleep;
+use windvane::{Change, futures::StreamExt, kube::core::Selector, prelude::*, tracing};
+
+/// The operator, with its flags.
+pub fn operator() -> Operator {
+    Operator::new("pod-notifier").task_with(Notifier::new)
+}
+
+#[derive(clap::Args)]
+struct Flags {
+    /// The URL of a Slack incoming webhook. Prefer the variable: others can read a command line
+    #[arg(long, env = "SLACK_WEBHOOK_URL", hide_env_values = true, value_name = "URL")]
+    slack_webhook_url: String,
+
+    /// Tell only of Pods whose labels match, such as `tier=web`
+    #[arg(long, env = "POD_NOTIFIER_LABELS", default_value = "", hide_default_value = true, value_parser = windvane::parse_selector, value_name = "SELECTOR")]
+    labels: Selector,
+
+    /// How long to gather news before each message. Slack allows about one a second
+    #[arg(long, env = "POD_NOTIFIER_BATCH_WINDOW", default_value = "2s", value_parser = windvane::parse_duration, value_name = "TIME")]
+    batch_window: Duration,
+
+    /// How many lines may wait for Slack. Past that, the oldest are dropped, and counted
+    #[arg(long, env = "POD_NOTIFIER_BACKLOG", default_value = "1000", value_name = "N")]
+    backlog: NonZeroUsize,
+}
+
+struct Notifier {
+    slack: Slack,
+    labels: Selector,
+    batch_window: Duration,
+    backlog: Backlog,
+}
+
+impl Notifier {
+    fn new(flags: Flags) -> Result<Self> {
+        let Flags { slack_webhook_url, labels, batch_window, backlog } = flags;
+        Ok(Self {
+            slack: Slack::new(&slack_webhook_url)?,
+            labels,
+            batch_window,
+            backlog: Backlog::new(backlog),
+        })
+    }
+
+    async fn listen(&self, cx: &TaskContext<Self>) -> Result<()> {
+        let since = cx.now();
+        let mut changes = cx.changes(Query::<Pod>::all().selector(self.labels.clone()))?;
+        changes.started().await;
+        tracing::info!("watching Pods");
+        while let Some(change) = changes.next().await {
+            let line = match &change {
+                Change::Created(pod) => Some(news::created(pod, since)),
+                Change::Changed { old, new } => news::changed(old, new),
+                Change::Deleted(pod) if self.is_alive(pod, cx).await => Some(news::unmatched(pod)),
+                Change::Deleted(pod) => Some(news::deleted(pod)),
+                _ => None,
+            };
+            if let Some(line) = line {
+                self.backlog.push(line.clone());
+                tracing::debug!("{line}");
+            }
+        }
+        Ok(())
+    }
+
+    /// To a filtered watch, a Pod whose label was removed looks deleted.
+    async fn is_alive(&self, pod: &Pod, cx: &TaskContext<Self>) -> bool {
+        let is_doubtful = !self.labels.selects_all() && pod.metadata.deletion_timestamp.is_none();
+        is_doubtful && matches!(cx.fetch::<Pod>(Key::of(pod)).await, Ok(Some(now)) if now.uid() == pod.uid())
+    }
+
+    /// Sends batches until shutdown, and then what is left, for as long as Slack takes it.
+    async fn tell(&self, cx: &TaskContext<Self>) {
+        let mut failures = 0;
+        let mut pause = Duration::ZERO;
+        loop {
+            let is_stopping = tokio::select! {
+                () = cx.stopping() => true,
+                () = async { self.backlog.has_news().await; sleep(self.batch_window).await } => false,
+            };
+            if is_stopping && !pause.is_zero() {
+                return;
+            }
+            let Some(batch) = self.backlog.peek() else { return };
+            (failures, pause) = match self.slack.post(&batch.text, failures).await {
+                Delivery::Settled => {
+                    self.backlog.settle(&batch);
+                    (0, Duration::ZERO)
+                }
+                Delivery::RetryAfter(delay) => (failures + 1, delay),
+            };
+            tokio::select! {
+                () = cx.stopping() => {}
+                () = sleep(pause) => {}
+            }
+        }
+    }
+}
+
+#[windvane::task(reads(Pod))]
+impl Task for Notifier {
+    async fn run(&self, cx: &TaskContext<Self>) -> Result<()> {
+        tokio::select! {
+            result = self.listen(cx) => result,
+            () = self.tell(cx) => Ok(()),
+        }
+    }
+}
