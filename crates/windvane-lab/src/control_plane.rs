@@ -9,7 +9,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 
 use crate::{
-    Programs, Result,
+    LabOptions, Programs, Result,
     group::{Group, Process},
     pki::{Authority, IdentityFiles},
 };
@@ -22,7 +22,8 @@ pub(crate) struct ControlPlane {
 
 impl ControlPlane {
     /// Starts etcd and the API server, and does not wait for them.
-    pub fn spawn(group: &Group, programs: &Programs, [api, client, peer]: [u16; 3]) -> Result<Self> {
+    pub fn spawn(group: &Group, options: &LabOptions, [api, client, peer]: [u16; 3]) -> Result<Self> {
+        let programs = &options.programs;
         // Loopback is open to every user of the machine, so etcd too asks for a certificate. Its
         // authority is its own, or any certificate that the cluster signs would open it.
         let etcd_authority = Authority::new("windvane-lab-etcd")?;
@@ -39,30 +40,32 @@ impl ControlPlane {
         let accounts_public = group.write("accounts.pub", accounts.public_key_pem())?;
         let api_server = group.spawn(
             "kube-apiserver",
-            programs.command("kube-apiserver").args([
-                flag("bind-address", "127.0.0.1"),
-                flag("secure-port", api.to_string()),
-                // Endpoints may not be loopback addresses, so the `kubernetes` Service gets none.
-                flag("advertise-address", "127.0.0.1"),
-                flag("endpoint-reconciler-type", "none"),
-                flag("service-cluster-ip-range", "10.96.0.0/16"),
-                // Without this, a webhook that names a Service is dialled at its cluster address,
-                // which here would leave the machine.
-                flag("enable-aggregator-routing", "true"),
-                flag("authorization-mode", "RBAC"),
-                flag("enable-admission-plugins", "OwnerReferencesPermissionEnforcement"),
-                flag("allow-privileged", "true"),
-                flag("etcd-servers", &client),
-                flag("etcd-cafile", &etcd_ca),
-                flag("etcd-certfile", &etcd_identity.certificate),
-                flag("etcd-keyfile", &etcd_identity.key),
-                flag("client-ca-file", &ca),
-                flag("tls-cert-file", &serving.certificate),
-                flag("tls-private-key-file", &serving.key),
-                flag("service-account-issuer", "https://kubernetes.default.svc"),
-                flag("service-account-key-file", &accounts_public),
-                flag("service-account-signing-key-file", &accounts_key),
-            ]),
+            programs
+                .command("kube-apiserver")
+                .args([
+                    flag("bind-address", "127.0.0.1"),
+                    flag("secure-port", api.to_string()),
+                    // Endpoints may not be loopback addresses, so the `kubernetes` Service gets none.
+                    flag("advertise-address", "127.0.0.1"),
+                    flag("endpoint-reconciler-type", "none"),
+                    flag("service-cluster-ip-range", "10.96.0.0/16"),
+                    // Without this, a webhook that names a Service is dialled at its cluster address,
+                    // which here would leave the machine.
+                    flag("enable-aggregator-routing", "true"),
+                    flag("authorization-mode", "RBAC"),
+                    flag("allow-privileged", "true"),
+                    flag("etcd-servers", &client),
+                    flag("etcd-cafile", &etcd_ca),
+                    flag("etcd-certfile", &etcd_identity.certificate),
+                    flag("etcd-keyfile", &etcd_identity.key),
+                    flag("client-ca-file", &ca),
+                    flag("tls-cert-file", &serving.certificate),
+                    flag("tls-private-key-file", &serving.key),
+                    flag("service-account-issuer", "https://kubernetes.default.svc"),
+                    flag("service-account-key-file", &accounts_public),
+                    flag("service-account-signing-key-file", &accounts_key),
+                ])
+                .args(&options.api_server_flags),
         )?;
         let kubeconfig = group.write("kubeconfig", admin_kubeconfig(&authority, &url(api))?)?;
         Ok(Self { etcd, api_server, kubeconfig })

@@ -1,4 +1,4 @@
-//! The simplest watch that never misses an object: it starts over from the present on any trouble.
+//! The simplest watch that never misses an object: it starts over from a list on any trouble.
 
 use std::{fmt::Debug, time::Duration};
 
@@ -13,19 +13,20 @@ pub(crate) fn objects<K>(client: &Client) -> impl Stream<Item = K> + use<K>
 where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
 {
-    let api = Api::<K>::all(client.clone());
-    let watches = stream::repeat(api).then(|api| async move {
-        loop {
-            match api.watch(&Default::default(), "0").await {
-                Ok(events) => return events,
-                Err(_) => tokio::time::sleep(RETRY).await,
+    let rounds = stream::repeat(Api::<K>::all(client.clone())).enumerate().then(|(round, api)| async move {
+        if round > 0 {
+            tokio::time::sleep(RETRY).await;
+        }
+        // A watch from version 0 would need no list, but with etcd 3.4 it fails in mid-stream.
+        let list = api.list(&Default::default()).await.ok()?;
+        let events = api.watch(&Default::default(), list.metadata.resource_version.as_deref()?).await.ok()?;
+        let written = events.filter_map(|event| async move {
+            match event {
+                Ok(WatchEvent::Added(object) | WatchEvent::Modified(object)) => Some(object),
+                _ => None,
             }
-        }
+        });
+        Some(stream::iter(list.items).chain(written))
     });
-    watches.flatten().filter_map(|event| async move {
-        match event {
-            Ok(WatchEvent::Added(object) | WatchEvent::Modified(object)) => Some(object),
-            _ => None,
-        }
-    })
+    rounds.filter_map(std::future::ready).flatten()
 }

@@ -29,12 +29,14 @@ pub struct LabOptions {
     pub mark_pods: bool,
     /// Where the lab makes its folder. Default: the system's temporary folder.
     pub parent: PathBuf,
+    /// More flags for kube-apiserver, such as feature gates or admission plugins. Default: none.
+    pub api_server_flags: Vec<String>,
 }
 
 impl LabOptions {
     /// The defaults.
     pub fn new(programs: Programs) -> Self {
-        Self { programs, mark_pods: true, parent: env::temp_dir() }
+        Self { programs, mark_pods: true, parent: env::temp_dir(), api_server_flags: Vec::new() }
     }
 }
 
@@ -102,7 +104,7 @@ fn keep(
 
     let (group, plane, config, client) = with_free_ports(|ports| {
         let group = Group::new(&options.parent, "windvane-lab-")?;
-        let mut plane = ControlPlane::spawn(&group, &options.programs, ports)?;
+        let mut plane = ControlPlane::spawn(&group, options, ports)?;
         let (config, client) = runtime.block_on(connect(&plane.kubeconfig))?;
         let etcd = &mut plane.etcd;
         plane.api_server.wait_until(|| {

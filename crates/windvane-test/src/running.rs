@@ -43,7 +43,11 @@ struct Process {
     runtime: Runtime,
     shutdown: oneshot::Sender<()>,
     main: JoinHandle<()>,
+    pen: Arc<Pen>,
 }
+
+/// What one process writes its trace with. A kill takes it away, as its threads take a moment to end.
+struct Pen(Mutex<Option<Arc<Trace>>>);
 
 impl RunningOperator {
     pub(crate) fn start(recipe: Recipe, manifests: Manifests) -> Self {
@@ -63,11 +67,16 @@ impl RunningOperator {
         self.kill();
         self.link = Link::default();
         self.trace.passes.lock().clear();
-        let (recipe, trace) = (&self.recipe, self.trace.clone());
+        let (recipe, pen) = (&self.recipe, Arc::new(Pen(Mutex::new(Some(self.trace.clone())))));
+        let observer = pen.clone();
         let operator = expect("configure the operator", (recipe.operator)().configure(&recipe.flags))
             .clock(recipe.clock.clone())
-            .on_pass(move |kind, key, ending| trace.passes.lock().push((kind.clone(), key.clone(), ending)));
-        let logger = expect("set up the log", operator.logger(self.trace.clone()));
+            .on_pass(move |kind, key, ending| {
+                if let Some(trace) = &*observer.0.lock() {
+                    trace.passes.lock().push((kind.clone(), key.clone(), ending));
+                }
+            });
+        let logger = expect("set up the log", operator.logger(pen.clone()));
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(2)
             .enable_all()
@@ -83,12 +92,13 @@ impl RunningOperator {
             let client = link.wrap(expect("connect", Client::try_from(config)));
             operator.run_with(client, &url, async { drop(asked.await) }).await;
         });
-        self.process = Some(Process { runtime, shutdown, main });
+        self.process = Some(Process { runtime, shutdown, main, pen });
     }
 
     /// Stops it as SIGKILL would.
     pub fn kill(&mut self) {
         if let Some(process) = self.process.take() {
+            process.pen.0.lock().take();
             self.link.cut();
             process.runtime.shutdown_background();
         }
@@ -96,7 +106,7 @@ impl RunningOperator {
 
     /// Stops it as SIGTERM would, and waits until it has ended.
     pub async fn stop(&mut self) {
-        if let Some(Process { runtime, shutdown, main }) = self.process.take() {
+        if let Some(Process { runtime, shutdown, main, .. }) = self.process.take() {
             drop(shutdown);
             let ended = main.await;
             runtime.shutdown_background();
@@ -168,9 +178,9 @@ impl Trace {
     }
 }
 
-impl io::Write for &Trace {
+impl io::Write for &Pen {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.log.lock().write(bytes)
+        self.0.lock().as_ref().map_or(Ok(bytes.len()), |trace| trace.log.lock().write(bytes))
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -95,7 +95,9 @@ impl Store {
         // The watch may not have brought it yet.
         let unseen = self.watermark.is_none_or(|watermark| watermark < object.version);
         let last = match self.entries.get(&object.key) {
-            Some(entry) if entry.object.uid == object.uid => entry.object.clone(),
+            Some(entry) if entry.object.uid == object.uid => {
+                std::cmp::max_by_key(&entry.object, object, |known| known.version).clone()
+            }
             Some(entry) if entry.object.version > object.version => return,
             _ if unseen => object.clone(),
             _ => return,

@@ -193,7 +193,8 @@ impl Site {
 
     async fn create(&self, wish: &Wish) -> Result<Attempt> {
         if wish.based_on.flatten().is_some() {
-            return Err(wish.stale());
+            // What it was made from is outside the children's watch, or has gone since.
+            return self.look_again(wish).await;
         }
         match self.send(wish, json!({"resourceVersion": CREATE_ONLY})).await? {
             Ok(child) => Ok(Attempt::Done(child)),

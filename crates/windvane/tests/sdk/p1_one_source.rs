@@ -6,6 +6,7 @@ use windvane::{
     k8s_openapi::api::core::v1::ServiceAccount,
     kube::{Api, CustomResourceExt},
 };
+use windvane_lab::{Lab, LabOptions, Programs, Toolset};
 
 use crate::fixture::*;
 
@@ -134,6 +135,23 @@ async fn a_library_and_the_raw_client_have_their_declared_access_and_no_more() {
     let refusal = cluster.condition::<Widget>("w", "Reconciling", "Failed").await;
     assert!(refusal.contains(r#"cannot get resource "serviceaccounts""#), "{refusal}");
     cluster.exists::<Secret>("login").await;
+}
+
+/// OpenShift runs this plugin. The shared lab does not: it learns of new kinds only every 30 seconds.
+#[tokio::test]
+async fn the_roles_suffice_where_owner_references_need_permission() {
+    let mut options = LabOptions::new(Programs::obtain(Toolset::Kubernetes).unwrap());
+    options.api_server_flags.push("--enable-admission-plugins=OwnerReferencesPermissionEnforcement".into());
+    let lab = Lab::start(options).unwrap();
+    let cluster = TestCluster::on(&lab).await;
+    let _operator = cluster
+        .run(script!(Maps, |_, cx| cx.apply(config_map("child", "1")).await.map(|_| Next::Done)))
+        .await;
+    cluster.apply(widget("w", "")).await;
+    assert_eq!(
+        cluster.exists::<ConfigMap>("child").await.owner_references()[0].block_owner_deletion,
+        Some(true)
+    );
 }
 
 struct Shelves;

@@ -268,7 +268,9 @@ async fn a_delete_takes_a_policy_and_spares_namesakes_and_undeclared_strangers()
     cluster.delete::<Deployment>("w").await;
     let namesake = cluster.apply(deployment).await;
     gate.open();
-    cluster.until::<Widget>("w", |widget| widget.status.as_ref().unwrap().count == 1).await;
+    cluster
+        .until::<Widget>("w", |widget| widget.status.as_ref().is_some_and(|status| status.count == 1))
+        .await;
     assert_eq!(cluster.until::<Deployment>("w", Readiness::is_ready).await.uid(), namesake.uid());
 
     doom().await;

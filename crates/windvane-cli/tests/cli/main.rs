@@ -1,0 +1,8 @@
+//! The command, run as a user runs it.
+
+#![allow(clippy::unwrap_used, reason = "clippy's exemption for tests does not reach their helpers")]
+
+mod demo;
+mod lab;
+mod scaffold;
+mod user;
