@@ -36,3 +36,9 @@ pub use link::{Link, Request};
 pub use running::RunningOperator;
 pub use trial::{Trial, Verdict};
 pub use windvane::{Clock, Ending, serde_json::json};
+
+/// Compiles the Rust in the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+#[doc = include_str!("../../../docs/tutorial.md")]
+struct Manual;

@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// Long enough for a busy two-core machine. A passing test never waits for it.
-const DEADLINE: Duration = Duration::from_secs(25);
+const DEADLINE: Duration = Duration::from_secs(90);
 const POLL: Duration = Duration::from_millis(40);
 
 /// Polls until `check` gives `Ok`. At the deadline, panics with its last `Err`.

@@ -71,6 +71,31 @@ pub trait Uses<L> {}
 )]
 pub trait UsesRawClient {}
 
+/// Two kinds that everyone has declared and nobody can name.
+///
+/// The compiler checks a method's bounds before its arguments. Given one candidate it would settle
+/// on that and blame the argument, and given none it would ask for `owns(_)`. Given these as well,
+/// it waits until it knows the kind.
+mod decoys {
+    use super::{Deletes, Edits, Owns, Reads};
+
+    pub enum One {}
+    pub enum Two {}
+
+    macro_rules! decoys {
+        ($($role:ident),*) => {$(
+            #[doc(hidden)]
+            #[diagnostic::do_not_recommend]
+            impl<A> $role<One> for A {}
+            #[doc(hidden)]
+            #[diagnostic::do_not_recommend]
+            impl<A> $role<Two> for A {}
+        )*};
+    }
+
+    decoys!(Owns, Reads, Edits, Deletes);
+}
+
 /// How a kind is used.
 #[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

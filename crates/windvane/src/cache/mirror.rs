@@ -98,13 +98,15 @@ impl Mirror {
     }
 
     pub(super) fn learn(&self, object: &Arc<Stored>) {
-        let selected =
-            self.selector.selects_all() || self.selector.matches(&object.meta().labels.unwrap_or_default());
-        self.shared.store.lock().learn(object, selected);
+        self.shared.store.lock().learn(object, self.selects(object));
     }
 
     pub(super) fn learn_removal(&self, object: &Arc<Stored>) {
-        self.shared.store.lock().learn_removal(object);
+        self.shared.store.lock().learn_removal(object, self.selects(object));
+    }
+
+    fn selects(&self, object: &Stored) -> bool {
+        self.selector.selects_all() || self.selector.matches(&object.meta().labels.unwrap_or_default())
     }
 }
 

@@ -90,20 +90,14 @@ impl Store {
         }
     }
 
-    /// An object that we have deleted, or found to be gone.
-    pub fn learn_removal(&mut self, object: &Arc<Stored>) {
+    /// An object that we have deleted, or found to be gone, in its last known state.
+    pub fn learn_removal(&mut self, object: &Arc<Stored>, selected: bool) {
         // The watch may not have brought it yet.
-        let unseen = self.watermark.is_none_or(|watermark| watermark < object.version);
-        let last = match self.entries.get(&object.key) {
-            Some(entry) if entry.object.uid == object.uid => {
-                std::cmp::max_by_key(&entry.object, object, |known| known.version).clone()
-            }
-            Some(entry) if entry.object.version > object.version => return,
-            _ if unseen => object.clone(),
-            _ => return,
-        };
-        let entry = Entry { object: last, presence: Presence::Deleted };
-        self.replace(&object.key, Some(entry), Some(Revision::removal(&object.uid)));
+        self.learn(object, selected);
+        if let Some(last) = self.get(&object.key).filter(|known| known.uid == object.uid).cloned() {
+            let entry = Entry { object: last, presence: Presence::Deleted };
+            self.replace(&object.key, Some(entry), Some(Revision::removal(&object.uid)));
+        }
     }
 
     pub fn event(&mut self, event: Event) {

@@ -13,7 +13,7 @@ use crate::{
     status::to_map,
 };
 
-impl<A: WritesStatus> Context<A> {
+impl<A> Context<A> {
     /// Reads or changes the author's part of the status, which starts as it is stored.
     ///
     /// It is saved once, when the pass ends, however it ends, and only if it differs.
@@ -21,7 +21,10 @@ impl<A: WritesStatus> Context<A> {
     /// # Panics
     ///
     /// If the status type does not survive a round trip through JSON.
-    pub fn status<T>(&self, change: impl FnOnce(&mut A::Status) -> T) -> T {
+    pub fn status<T>(&self, change: impl FnOnce(&mut A::Status) -> T) -> T
+    where
+        A: WritesStatus,
+    {
         let mut draft = self.site.pass.draft.lock();
         let mut status =
             A::Status::deserialize(&draft.fields).expect("the status type decodes what it encodes");
@@ -35,7 +38,10 @@ impl<A: WritesStatus> Context<A> {
     /// # Panics
     ///
     /// For `Ready`, `Reconciling`, `Stalled` and `Paused`, which follow from how the pass ends.
-    pub fn condition(&self, type_: &str, holds: bool, reason: &str, message: impl Display) {
+    pub fn condition(&self, type_: &str, holds: bool, reason: &str, message: impl Display)
+    where
+        A: WritesStatus,
+    {
         self.remove_condition(type_);
         let mut draft = self.site.pass.draft.lock();
         draft.withdrawn.retain(|withdrawn| withdrawn != type_);
@@ -47,7 +53,10 @@ impl<A: WritesStatus> Context<A> {
     /// # Panics
     ///
     /// As [`condition`](Self::condition).
-    pub fn remove_condition(&self, type_: &str) {
+    pub fn remove_condition(&self, type_: &str)
+    where
+        A: WritesStatus,
+    {
         assert!(
             ![READY, RECONCILING, STALLED, PAUSED].contains(&type_),
             "the {type_} condition is set by what `reconcile` returns"
@@ -61,12 +70,13 @@ impl<A: WritesStatus> Context<A> {
     ///
     /// It fails if the parent has changed in any way since this pass began, so the step is never
     /// taken on an old spec or an old status. The pass is then run again.
-    pub async fn checkpoint(&self) -> Result<()> {
+    pub async fn checkpoint(&self) -> Result<()>
+    where
+        A: WritesStatus,
+    {
         self.site.pass.checkpoint().await
     }
-}
 
-impl<A> Context<A> {
     /// Posts a `Normal` event about the parent, in the background. It cannot fail the reconcile.
     pub fn event(&self, reason: &str, note: impl Display) {
         self.site.pass.post_event(Severity::Normal, reason, &note.to_string());

@@ -10,6 +10,7 @@ use windvane_lab::{Lab, LabOptions, Programs, Toolset};
 
 use crate::fixture::*;
 
+#[rustversion::attr(not(stable(1.95)), ignore = "the expected messages are worded as Rust 1.95 words them")]
 #[test]
 fn undeclared_use_is_a_compile_error_that_says_what_to_add() {
     trybuild::TestCases::new().compile_fail("tests/compile_errors/*.rs");

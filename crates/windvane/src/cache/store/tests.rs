@@ -79,7 +79,8 @@ struct Model {
     version: Version,
     live: Option<(Arc<Stored>, bool)>,
     events: VecDeque<Event>,
-    answers: VecDeque<(Version, Arc<Stored>, Option<bool>)>,
+    /// The version of our write, the object, and whether that is selected. A delete's object is older.
+    answers: VecDeque<(Version, Arc<Stored>, bool)>,
     list: Option<(Vec<Arc<Stored>>, Version)>,
     /// The version of our last write whose answer has come.
     floor: Version,
@@ -102,7 +103,7 @@ impl Model {
                 } else if self.selected().is_some() {
                     self.events.push_back(Event::Removed(new.clone()));
                 }
-                self.answers.extend(ours.then(|| (self.version, new.clone(), Some(selected))));
+                self.answers.extend(ours.then(|| (self.version, new.clone(), selected)));
                 self.live = Some((new, selected));
             }
             Step::Delete { ours } => {
@@ -110,7 +111,7 @@ impl Model {
                 self.version += 1;
                 self.events
                     .extend(selected.then(|| Event::Removed(object("x", &old.uid, self.version, json!({})))));
-                self.answers.extend(ours.then_some((self.version, old, None)));
+                self.answers.extend(ours.then_some((self.version, old, selected)));
             }
             Step::DeliverEvent if self.list.is_some() => {}
             Step::DeliverEvent => {
@@ -118,9 +119,9 @@ impl Model {
             }
             Step::DeliverAnswer => {
                 let Some((version, object, selected)) = self.answers.pop_front() else { return };
-                match selected {
-                    Some(selected) => self.store.learn(&object, selected),
-                    None => self.store.learn_removal(&object),
+                match version == object.version {
+                    true => self.store.learn(&object, selected),
+                    false => self.store.learn_removal(&object, selected),
                 }
                 self.floor = version;
             }
@@ -150,5 +151,7 @@ proptest! {
             prop_assert_eq!(model.store.find(&term).first().map(|object| object.version), seen);
         }
         prop_assert_eq!(model.store.get(&"x".into()).map(|o| o.version), model.selected().map(|o| o.version));
+        model.store.event(Event::Bookmark(model.version));
+        prop_assert_eq!(model.store.entries.len(), model.store.objects().count(), "a hidden entry has leaked");
     }
 }
