@@ -57,6 +57,9 @@ impl LabCommand {
     pub async fn run(self) -> Result<()> {
         match self {
             Self::Up(up) => {
+                if NamedLab::new(&up.which.lab)?.address()?.is_some() {
+                    eprintln!("It was up already, and keeps the options that it was started with.");
+                }
                 up.ensure().await?;
                 eprintln!(
                     "Lab `{}` is up. To use kubectl with it:\n  {}",

@@ -100,7 +100,9 @@ impl Run {
         };
         let file = kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from)?;
         let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
-        let config = Config::from_custom_kubeconfig(file, &options).await?;
+        let mut config = Config::from_custom_kubeconfig(file, &options).await?;
+        // A proxy cannot reach this machine's loopback.
+        config.proxy_url.take_if(|_| is_lab);
         let url = config.cluster_url.clone();
         let installed = manifests.install(&Client::try_from(config)?).await;
         installed.map_err(sdk_error).with_context(|| format!("cannot install into the cluster at {url}"))?;
@@ -118,6 +120,13 @@ impl Run {
         operator
             .envs(kubeconfig.iter().flat_map(|file| [("WINDVANE_KUBECONFIG", file), ("KUBECONFIG", file)]));
         operator.envs(self.context.map(|context| ("WINDVANE_CONTEXT", context))).envs(self.scope.variable());
+        if is_lab {
+            let others = ["NO_PROXY", "no_proxy"]
+                .into_iter()
+                .find_map(|name| std::env::var(name).ok())
+                .unwrap_or_default();
+            operator.env("NO_PROXY", format!("127.0.0.1,{others}"));
+        }
         Err(operator.args(self.flags).exec()).context("cannot start the operator")
     }
 }

@@ -38,8 +38,8 @@ pub enum Error {
     /// There is no folder to keep programs and labs in.
     #[error("this user has no cache folder: set HOME or WINDVANE_HOME")]
     NoHome,
-    /// A program ended before it was ready.
-    #[error("{program} ended before it was ready. The end of its log:\n{log}")]
+    /// A program ended that should have gone on, or succeeded.
+    #[error("{program} has ended. The end of its log:\n{log}")]
     Exited {
         /// The program.
         program: String,

@@ -17,6 +17,7 @@ use crate::{
     pods,
 };
 
+const CRASH_CHECK: Duration = Duration::from_millis(500);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How to start a [`Lab`].
@@ -102,7 +103,7 @@ fn keep(
         .build()
         .doing(|| "start the lab's runtime".to_owned())?;
 
-    let (group, plane, config, client) = with_free_ports(|ports| {
+    let (group, mut plane, config, client) = with_free_ports(|ports| {
         let group = Group::new(&options.parent, "windvane-lab-")?;
         let mut plane = ControlPlane::spawn(&group, options, ports)?;
         let (config, client) = runtime.block_on(connect(&plane.kubeconfig))?;
@@ -119,8 +120,18 @@ fn keep(
     controllers.wait_until(|| Ok(runtime.block_on(answers(&client, account))))?;
 
     let _ = started.send(Ok((plane.kubeconfig.clone(), config)));
+    let crash = async {
+        loop {
+            tokio::time::sleep(CRASH_CHECK).await;
+            if let Err(error) = plane.etcd.check().and_then(|()| plane.api_server.check()) {
+                return error;
+            }
+        }
+    };
     runtime.block_on(async {
         tokio::select! {
+            // Half a lab would pass for a whole one, so the rest goes too.
+            error = crash => eprintln!("the lab has stopped: {error}"),
             _ = stopped => {}
             () = collector::follow_new_kinds(&client, &group, &options.programs, controllers) => {}
             () = pods::mark_running(&client), if options.mark_pods => {}

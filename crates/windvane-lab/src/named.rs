@@ -87,7 +87,9 @@ impl NamedLab {
         let _ = rustix::process::setsid();
         let mut record = self.open("json")?;
         record.lock().and_then(|()| record.set_len(0)).doing(|| self.describe("lock"))?;
-        options.parent.clone_from(&self.folder);
+        self.clear_data()?;
+        options.parent = self.data();
+        fs::create_dir(self.data()).doing(|| self.describe("make a folder for"))?;
         let programs = options.programs.folder().to_owned();
         let lab = Lab::start(options)?;
         let address = json!([lab.kubeconfig().to_string_lossy(), programs.to_string_lossy()]);
@@ -100,16 +102,28 @@ impl NamedLab {
             thread::sleep(POLL);
         }
         drop(lab);
-        Ok(())
+        self.clear_data()
     }
 
     /// Stops the lab and removes its data. Returns whether it was up.
     pub fn down(&self) -> Result<bool> {
         let _turn = self.take_turn()?;
-        let Some(address) = self.read_record()? else { return Ok(false) };
+        let Some(address) = self.read_record()? else { return self.clear_data().map(|()| false) };
         fs::remove_file(&address.kubeconfig).doing(|| self.describe("stop"))?;
         self.open("json")?.lock_shared().doing(|| self.describe("wait for"))?;
         Ok(true)
+    }
+
+    fn data(&self) -> PathBuf {
+        self.folder.join(&self.name)
+    }
+
+    /// A lab clears up after itself however it ends, but not if the whole machine goes down.
+    fn clear_data(&self) -> Result<()> {
+        match fs::remove_dir_all(self.data()) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
+            removed => removed.doing(|| self.describe("remove the data of")),
+        }
     }
 
     fn read_record(&self) -> Result<Option<Address>> {

@@ -55,7 +55,6 @@ pub struct Changes<K> {
 
 struct Inbox {
     filter: Filter,
-    namespace: Option<Arc<str>>,
     unread: Mutex<Unread>,
     reader: AtomicWaker,
 }
@@ -68,9 +67,8 @@ struct Unread {
 }
 
 impl<K> Changes<K> {
-    pub(crate) fn new(mirrors: Vec<Arc<Mirror>>, filter: Filter, namespace: Option<Arc<str>>) -> Self {
-        let inbox =
-            Arc::new(Inbox { filter, namespace, unread: Mutex::default(), reader: AtomicWaker::new() });
+    pub(crate) fn new(mirrors: Vec<Arc<Mirror>>, filter: Filter) -> Self {
+        let inbox = Arc::new(Inbox { filter, unread: Mutex::default(), reader: AtomicWaker::new() });
         let listener: Arc<dyn Listener> = inbox.clone();
         mirrors.iter().for_each(|mirror| mirror.listen(&listener));
         Self { inbox, mirrors, kind: PhantomData }
@@ -134,7 +132,7 @@ impl<T> Change<T> {
 
 impl Inbox {
     fn select(&self, object: Option<&Arc<Stored>>) -> Option<Arc<Stored>> {
-        object.filter(|object| self.filter.matches(object, self.namespace.as_deref())).cloned()
+        object.filter(|object| self.filter.matches(object)).cloned()
     }
 
     fn push(&self, changes: impl IntoIterator<Item = Change<Arc<Stored>>>) {

@@ -1,5 +1,6 @@
-//! What the schema macros expand to.
+//! Schemas: what the macros expand to, and fitting the result into a cluster.
 
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde_json::{Value, json};
 
@@ -22,4 +23,39 @@ pub fn root_schema<Spec: JsonSchema, Status: JsonSchema>(
         "required": ["spec"],
         "properties": {"spec": generator.subschema_for::<Spec>(), "status": generator.subschema_for::<Status>()},
     })
+}
+
+/// Plain `kubectl apply` keeps a copy of the CRD in an annotation, and those end at 256 KiB.
+const MAX_CRD: usize = 240 * 1024;
+
+/// Drops descriptions from a CRD that is too large, the deepest first, until it fits. It takes an
+/// embedded pod template to get there, and those parts are documented elsewhere.
+pub(crate) fn fit(crd: CustomResourceDefinition) -> crate::Result<CustomResourceDefinition> {
+    const DEEPEST: usize = 12;
+    let mut crd = serde_json::to_value(crd)?;
+    for depth in (1..=DEEPEST).rev() {
+        if crd.to_string().len() <= MAX_CRD {
+            break;
+        }
+        for version in crd["spec"]["versions"].as_array_mut().into_iter().flatten() {
+            undescribe(&mut version["schema"]["openAPIV3Schema"], depth);
+        }
+    }
+    Ok(serde_json::from_value(crd)?)
+}
+
+fn undescribe(schema: &mut Value, from_depth: usize) {
+    let Some(schema) = schema.as_object_mut() else { return };
+    if from_depth == 0 {
+        schema.remove("description");
+    }
+    for (keyword, inner) in schema {
+        match (&**keyword, inner) {
+            ("properties", Value::Object(fields)) => {
+                fields.values_mut().for_each(|field| undescribe(field, from_depth.saturating_sub(1)));
+            }
+            ("items" | "additionalProperties", inner) => undescribe(inner, from_depth),
+            _ => {}
+        }
+    }
 }

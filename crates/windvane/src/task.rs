@@ -50,9 +50,8 @@ impl<A> TaskContext<A> {
     where
         A: Reads<K>,
     {
-        let (mirrors, namespace) =
-            query.filter.mirrors(&self.shift.runtime.cluster, &Kind::of::<K>(), None)?;
-        Ok(Changes::new(mirrors, query.filter, namespace))
+        let mut filter = query.filter;
+        Ok(Changes::new(filter.mirrors(&self.shift.runtime.cluster, &Kind::of::<K>(), None)?, filter))
     }
 
     /// Reads one object from the API server.

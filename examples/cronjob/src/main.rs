@@ -1,8 +1,8 @@
 //! Runs Jobs on a schedule, as Kubernetes' own CronJob does.
 
-use croner::Cron;
+use croner::parser::{CronParser, Seconds, Year};
 use windvane::{
-    jiff::{SignedDuration, Timestamp, tz::TimeZone},
+    jiff::{Timestamp, tz::TimeZone},
     k8s_openapi::{api::batch::v1::JobTemplateSpec, apimachinery::pkg::apis::meta::v1::Time},
     kube::core::ObjectMeta,
     prelude::*,
@@ -21,7 +21,8 @@ const SCHEDULED_AT: &str = "batch.example.com/scheduled-at";
     column("Last", date, ".status.lastScheduleTime")
 )]
 struct CronJobSpec {
-    /// When to run, in cron's format and in UTC.
+    /// When to run: cron's five fields, or a name such as `@hourly`. The time is UTC, unless
+    /// `CRON_TZ=Europe/Oslo` or the like comes first.
     #[schemars(length(min = 1, max = 256))]
     schedule: String,
     /// A run that is later than this many seconds is skipped. Unset, the latest missed run is made up.
@@ -86,7 +87,9 @@ impl Reconciler for CronJobs {
             {
                 // Once the Job is gone, only the status knows that its run was made.
                 cx.checkpoint().await?;
-                cx.delete(old).await?;
+                if let Err(error) = cx.delete(old).await {
+                    cx.warning("HistoryKept", error);
+                }
             }
         }
         if spec.suspend {
@@ -120,11 +123,22 @@ impl Reconciler for CronJobs {
 
 /// The schedule's last time up to `now`, and its first after that.
 fn around(schedule: &str, now: Timestamp) -> Result<(Timestamp, Timestamp)> {
-    let invalid = |error| Error::invalid(format_args!("spec.schedule {schedule:?}: {error}"));
-    let cron: Cron = schedule.parse().map_err(invalid)?;
-    let now = (now - SignedDuration::from_nanos(now.subsec_nanosecond().into())).to_zoned(TimeZone::UTC);
-    let due = cron.find_previous_occurrence(&now, true).map_err(invalid)?;
-    Ok((due.timestamp(), cron.find_next_occurrence(&now, false).map_err(invalid)?.timestamp()))
+    let find = || -> Result<_> {
+        let zoned = schedule.strip_prefix("CRON_TZ=").or(schedule.strip_prefix("TZ="));
+        let (zone, fields) = match zoned.and_then(|rest| rest.split_once(' ')) {
+            Some((zone, fields)) => (TimeZone::get(zone)?, fields),
+            None => (TimeZone::UTC, schedule),
+        };
+        let parser =
+            CronParser::builder().seconds(Seconds::Disallowed).year(Year::Disallowed).sloppy_ranges(true);
+        let cron = parser.build().parse(&fields.replace("@midnight", "@daily"))?;
+        let now = Timestamp::from_second(now.as_second())?.to_zoned(zone);
+        Ok((
+            cron.find_previous_occurrence(&now, true)?.timestamp(),
+            cron.find_next_occurrence(&now, false)?.timestamp(),
+        ))
+    };
+    find().map_err(|error| Error::invalid(format_args!("spec.schedule {schedule:?}: {error}")))
 }
 
 /// The name comes from the time, so a run that is asked for twice is made once.

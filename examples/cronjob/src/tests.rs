@@ -82,7 +82,7 @@ async fn history_is_trimmed_from_the_oldest_even_while_suspended() {
 
 #[tokio::test]
 async fn a_schedule_that_is_malformed_or_never_comes_is_invalid() {
-    for schedule in ["every day", "0 0 30 2 *"] {
+    for schedule in ["every day", "0 0 30 2 *", "* * * * * *", "TZ=Mars/Olympus 0 6 * * *"] {
         let ending = pass(json!({"schedule": schedule}), "10:05:00", &[]).await.ending;
         assert!(matches!(&ending, Ending::Invalid(message) if message.contains(schedule)), "{ending:?}");
     }
@@ -122,6 +122,23 @@ async fn on_a_real_cluster_each_time_starts_one_job_and_a_trimmed_one_does_not_r
     operator.has_passed::<CronJob>("report", 1).await;
     assert!(cluster.list::<Job>().await.is_empty());
     assert_eq!(cluster.ready::<CronJob>("report").await.status.unwrap().active, [""; 0]);
+}
+
+#[test]
+fn the_usual_spellings_of_a_schedule_are_understood() {
+    for (schedule, due) in [
+        ("0/5 * * * *", "10:05:00"),
+        ("@midnight", "00:00:00"),
+        ("CRON_TZ=Europe/Oslo 0 6 * * *", "05:00:00"),
+    ] {
+        assert_eq!(around(schedule, at("10:07:00")).unwrap().0, at(due), "{schedule}");
+    }
+}
+
+#[test]
+fn the_crd_fits_plain_kubectl_apply_and_still_describes_our_fields() {
+    let crd = json!(operator().manifests(&Default::default()).unwrap().crds[0]).to_string();
+    assert!(crd.len() < 256 * 1024 && crd.contains("Starts no more runs."));
 }
 
 #[test]

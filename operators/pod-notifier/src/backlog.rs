@@ -42,6 +42,10 @@ impl Backlog {
         });
     }
 
+    pub fn len(&self) -> usize {
+        self.state.borrow().lines.len()
+    }
+
     pub async fn has_news(&self) {
         let _ = self.state.subscribe().wait_for(|state| !state.lines.is_empty()).await;
     }

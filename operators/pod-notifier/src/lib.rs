@@ -60,7 +60,7 @@ impl Notifier {
     }
 
     async fn listen(&self, cx: &TaskContext<Self>) -> Result<()> {
-        let since = cx.now();
+        let since = (!self.labels.selects_all()).then(|| cx.now());
         let mut changes = cx.changes(Query::<Pod>::all().selector(self.labels.clone()))?;
         changes.started().await;
         tracing::info!("watching Pods");
@@ -68,8 +68,7 @@ impl Notifier {
             let line = match &change {
                 Change::Created(pod) => Some(news::created(pod, since)),
                 Change::Changed { old, new } => news::changed(old, new),
-                Change::Deleted(pod) if self.is_alive(pod, cx).await => Some(news::unmatched(pod)),
-                Change::Deleted(pod) => Some(news::deleted(pod)),
+                Change::Deleted(pod) => Some(news::line(pod, self.fate(pod, cx).await)),
                 _ => None,
             };
             if let Some(line) = line {
@@ -81,34 +80,35 @@ impl Notifier {
     }
 
     /// To a filtered watch, a Pod whose label was removed looks deleted.
-    async fn is_alive(&self, pod: &Pod, cx: &TaskContext<Self>) -> bool {
-        let is_doubtful = !self.labels.selects_all() && pod.metadata.deletion_timestamp.is_none();
-        is_doubtful && matches!(cx.fetch::<Pod>(Key::of(pod)).await, Ok(Some(now)) if now.uid() == pod.uid())
+    async fn fate(&self, pod: &Pod, cx: &TaskContext<Self>) -> &'static str {
+        if self.labels.selects_all() || pod.metadata.deletion_timestamp.is_some() {
+            return "was deleted";
+        }
+        match cx.fetch::<Pod>(Key::of(pod)).await {
+            Ok(Some(now)) if now.uid() == pod.uid() => "no longer matches the filter",
+            Ok(_) => "was deleted",
+            Err(_) => "was deleted, or no longer matches the filter",
+        }
     }
 
     /// Sends batches until shutdown, and then what is left, for as long as Slack takes it.
     async fn tell(&self, cx: &TaskContext<Self>) {
         let mut failures = 0;
-        let mut pause = Duration::ZERO;
         loop {
-            let is_stopping = tokio::select! {
-                () = cx.stopping() => true,
-                () = async { self.backlog.has_news().await; sleep(self.batch_window).await } => false,
-            };
-            if is_stopping && !pause.is_zero() {
-                return;
-            }
-            let Some(batch) = self.backlog.peek() else { return };
-            (failures, pause) = match self.slack.post(&batch.text, failures).await {
-                Delivery::Settled => {
-                    self.backlog.settle(&batch);
-                    (0, Duration::ZERO)
-                }
-                Delivery::RetryAfter(delay) => (failures + 1, delay),
-            };
             tokio::select! {
                 () = cx.stopping() => {}
-                () = sleep(pause) => {}
+                () = async { self.backlog.has_news().await; sleep(self.batch_window).await } => {}
+            }
+            let Some(batch) = self.backlog.peek() else { return };
+            let Delivery::RetryAfter(delay) = self.slack.post(&batch.text, failures).await else {
+                self.backlog.settle(&batch);
+                failures = 0;
+                continue;
+            };
+            failures += 1;
+            tokio::select! {
+                () = cx.stopping() => return tracing::warn!("shutting down with {} lines unsent", self.backlog.len()),
+                () = sleep(delay) => {}
             }
         }
     }

@@ -7,19 +7,13 @@ use windvane::{jiff::Timestamp, prelude::*};
 /// Before escaping, which can make it five times as long, and it must still fit in a message.
 const MAX_LINE: usize = 700;
 
-/// A Pod that is older than the watch has only just been given the label.
-pub(crate) fn created(pod: &Pod, watching_since: Timestamp) -> String {
-    let is_old =
-        pod.creation_timestamp().is_some_and(|created| created.0.as_second() < watching_since.as_second());
+/// Under a label filter, a Pod that is older than the watch has only just been given the label.
+pub(crate) fn created(pod: &Pod, filtered_since: Option<Timestamp>) -> String {
+    let is_old = pod
+        .creation_timestamp()
+        .zip(filtered_since)
+        .is_some_and(|(created, since)| created.0.as_second() < since.as_second());
     line(pod, &format!("{} ({})", if is_old { "now matches the filter" } else { "was created" }, images(pod)))
-}
-
-pub(crate) fn deleted(pod: &Pod) -> String {
-    line(pod, "was deleted")
-}
-
-pub(crate) fn unmatched(pod: &Pod) -> String {
-    line(pod, "no longer matches the filter")
 }
 
 /// `None` if only times, annotations, addresses or other such details have changed.
@@ -66,7 +60,7 @@ fn images(pod: &Pod) -> String {
 }
 
 /// Slack reads `<…>` as a link or a mention, and `&` as the start of an escape.
-fn line(pod: &Pod, what: &str) -> String {
+pub(crate) fn line(pod: &Pod, what: &str) -> String {
     let mut text = format!("Pod {} {what}", Key::of(pod)).replace(char::is_control, " ");
     if text.len() > MAX_LINE {
         text.replace_range(text.floor_char_boundary(MAX_LINE).., "…");

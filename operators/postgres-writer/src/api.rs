@@ -32,4 +32,6 @@ pub struct PostgresWriterSpec {
 pub struct PostgresWriterStatus {
     /// The tables that may hold the row: one, except while it moves.
     pub tables: Vec<String>,
+    /// The schema that they are in.
+    pub schema: String,
 }

@@ -52,8 +52,8 @@ enum Relation {
     Missing,
     /// A view or a foreign table could lead out of the schema.
     NotATable,
-    /// With those of [`COLUMNS`] that it lacks.
-    Table(Vec<(&'static str, &'static str)>),
+    /// With what it lacks for the operator to keep a row in it.
+    Table(Vec<String>),
 }
 
 impl Database {
@@ -100,11 +100,7 @@ impl Session<'_> {
         }
         let problem = match inspect(&**self.client, self.schema, table).await? {
             Relation::Table(lacks) if lacks.is_empty() => return Ok(()),
-            Relation::Table(lacks) => {
-                let lacks: Vec<String> =
-                    lacks.iter().map(|(name, type_)| format!("{name} {type_}")).collect();
-                format!("lacks the columns: {}", lacks.join(", "))
-            }
+            Relation::Table(lacks) => format!("lacks {}", lacks.join(", ")),
             Relation::Missing | Relation::NotATable => "is not an ordinary table".to_owned(),
         };
         Err(Error::failed(format_args!("{qualified} {problem}")).with_reason("TableUnfit"))
@@ -122,7 +118,7 @@ impl Session<'_> {
         // A killed operator's commit may still be on its way. The lock makes this come after it.
         let transaction = begin(&mut self.client, id).await?;
         for table in others {
-            if matches!(inspect(&*transaction, schema, table).await?, Relation::Table(lacks) if !lacks.contains(&COLUMNS[0]))
+            if matches!(inspect(&*transaction, schema, table).await?, Relation::Table(lacks) if !lacks.contains(&column(COLUMNS[0])))
             {
                 transaction
                     .execute(&format!("DELETE FROM ONLY {schema}.{table} WHERE id = $1"), &[&id])
@@ -157,9 +153,13 @@ async fn begin<'a>(client: &'a mut Client, subject: &str) -> Result<Transaction<
 
 async fn inspect(client: &impl GenericClient, schema: &Identifier, table: &Identifier) -> Result<Relation> {
     const QUERY: &str = "
-        SELECT relkind = 'r', ARRAY(
-            SELECT attname || ' ' || replace(format_type(atttypid, NULL), 'character varying', 'text')
-            FROM pg_catalog.pg_attribute WHERE attrelid = class.oid AND NOT attisdropped)
+        SELECT relkind = 'r',
+            ARRAY(SELECT 'the column ' || attname || ' ' || replace(format_type(atttypid, NULL), 'character varying', 'text')
+                  FROM pg_catalog.pg_attribute WHERE attrelid = class.oid AND NOT attisdropped),
+            ARRAY(SELECT 'the privilege ' || privilege FROM unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) privilege
+                  WHERE relkind = 'r' AND NOT has_table_privilege(class.oid, privilege)),
+            EXISTS(SELECT FROM pg_catalog.pg_index JOIN pg_catalog.pg_attribute ON (attrelid, attnum) = (indrelid, indkey[0])
+                   WHERE indrelid = class.oid AND indisunique AND indnkeyatts = 1 AND indpred IS NULL AND attname = 'id')
         FROM pg_catalog.pg_class class JOIN pg_catalog.pg_namespace namespace ON namespace.oid = relnamespace
         WHERE nspname = $1 AND relname = $2";
     let Some(row) = client.query_opt(QUERY, &[&schema.0, &table.0]).await? else {
@@ -168,8 +168,14 @@ async fn inspect(client: &impl GenericClient, schema: &Identifier, table: &Ident
     if !row.try_get::<_, bool>(0)? {
         return Ok(Relation::NotATable);
     }
-    let has: Vec<String> = row.try_get(1)?;
+    let (columns, privileges, has_key): (Vec<String>, Vec<String>, bool) =
+        (row.try_get(1)?, row.try_get(2)?, row.try_get(3)?);
+    let lacks = COLUMNS.into_iter().map(column).filter(|column| !columns.contains(column));
     Ok(Relation::Table(
-        COLUMNS.into_iter().filter(|(name, type_)| !has.contains(&format!("{name} {type_}"))).collect(),
+        lacks.chain(privileges).chain((!has_key).then(|| "a unique key on id".to_owned())).collect(),
     ))
+}
+
+fn column((name, type_): (&str, &str)) -> String {
+    format!("the column {name} {type_}")
 }

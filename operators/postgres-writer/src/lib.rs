@@ -35,6 +35,7 @@ struct Flags {
 
 struct Writers {
     database: Database,
+    schema: String,
     check_every: Duration,
 }
 
@@ -42,7 +43,24 @@ impl Writers {
     fn new(flags: Flags) -> Result<Self> {
         let connection = connection::read(flags.database_url.as_deref(), |name| std::env::var(name).ok())?;
         let schema = Identifier::new(&flags.schema).map_err(|error| error.context("--schema"))?;
-        Ok(Self { database: Database::new(connection, schema)?, check_every: flags.check_every })
+        Ok(Self {
+            database: Database::new(connection, schema)?,
+            schema: flags.schema,
+            check_every: flags.check_every,
+        })
+    }
+
+    /// The tables that may hold an object's row.
+    fn recorded(&self, cx: &Context<Self>) -> Result<Vec<String>> {
+        let PostgresWriterStatus { tables, schema } = cx.status(|status| status.clone());
+        if tables.is_empty() || schema == self.schema {
+            return Ok(tables);
+        }
+        let message = format!(
+            "the row is in the schema {schema:?}, but the operator now runs with --schema {:?}",
+            self.schema
+        );
+        Err(Error::invalid(message).with_reason("SchemaChanged"))
     }
 }
 
@@ -53,13 +71,14 @@ impl Reconciler for Writers {
     async fn reconcile(&self, writer: &PostgresWriter, cx: &Context<Self>) -> Result<Next> {
         let (id, name) = (cx.parent().to_string(), &writer.spec.table);
         let table = Identifier::new(name)?;
+        let recorded = self.recorded(cx)?;
         let mut session = self.database.session().await?;
         session.ensure_table(&table).await?;
 
-        let recorded = cx.status(|status| status.tables.clone());
         let others: Vec<&String> = recorded.iter().filter(|other| *other != name).collect();
         if !recorded.contains(name) || !others.is_empty() {
-            cx.status(|status| status.tables = others.iter().copied().chain([name]).cloned().collect());
+            let tables = others.iter().copied().chain([name]).cloned().collect();
+            cx.status(|status| *status = PostgresWriterStatus { tables, schema: self.schema.clone() });
             cx.checkpoint().await?;
         }
         let wrote = session.place(&id, Some((&table, &writer.spec)), &identifiers(others)).await?;
@@ -71,11 +90,17 @@ impl Reconciler for Writers {
         Ok(Next::After(self.check_every))
     }
 
-    async fn cleanup(&self, _: &PostgresWriter, cx: &Context<Self>) -> Result<Next> {
-        let tables = cx.status(|status| identifiers(&status.tables));
-        // An object that never reached the database can go while the database is down.
-        if !tables.is_empty() {
-            self.database.session().await?.place(&cx.parent().to_string(), None, &tables).await?;
+    async fn cleanup(&self, writer: &PostgresWriter, cx: &Context<Self>) -> Result<Next> {
+        let recorded = identifiers(&self.recorded(cx)?);
+        let remove_from = async |tables: &[Identifier]| {
+            self.database.session().await?.place(&cx.parent().to_string(), None, tables).await
+        };
+        if recorded.is_empty() {
+            // It never reached the database, so it need not wait for it. Or else it was restored
+            // from a backup without its status, so look where its row would be.
+            let _ = remove_from(&identifiers([&writer.spec.table])).await;
+        } else {
+            remove_from(&recorded).await?;
         }
         Ok(Next::Done)
     }

@@ -8,13 +8,17 @@ use rustls::{
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
         verify_server_cert_signed_by_trust_anchor, verify_server_name,
     },
-    crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature},
+    crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature_with_raw_key},
     pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
     server::ParsedCertificate,
 };
 use tokio_postgres::config::SslMode;
 use tokio_postgres_rustls::MakeRustlsConnect;
 use windvane::{Error, Result};
+use x509_cert::{
+    Certificate,
+    der::{Decode, Encode},
+};
 
 use crate::connection::Parameters;
 
@@ -47,11 +51,6 @@ pub(crate) fn take_from(parameters: &mut Parameters) -> Result<(SslMode, MakeRus
         }
         None => None,
     };
-    let roots = roots.map(|roots| {
-        let mut store = RootCertStore::empty();
-        store.add_parsable_certificates(roots);
-        store
-    });
 
     #[allow(deprecated, reason = "kube uses ring, and a second provider beside it makes rustls panic")]
     let provider = rustls::crypto::ring::default_provider();
@@ -87,7 +86,7 @@ fn unreadable(setting: &str, file: &str, cause: impl std::fmt::Display) -> Error
 /// Checks as much of the server's certificate as `sslmode` asks for.
 #[derive(Debug)]
 struct Verifier {
-    roots: Option<RootCertStore>,
+    roots: Option<Vec<CertificateDer<'static>>>,
     checks_name: bool,
     algorithms: WebPkiSupportedAlgorithms,
 }
@@ -103,13 +102,18 @@ impl ServerCertVerifier for Verifier {
     ) -> Result<ServerCertVerified, rustls::Error> {
         if let Some(roots) = &self.roots {
             let certificate = ParsedCertificate::try_from(end_entity)?;
-            verify_server_cert_signed_by_trust_anchor(
-                &certificate,
-                roots,
-                intermediates,
-                now,
-                self.algorithms.all,
-            )?;
+            // A self-signed certificate that is given as the root is trusted as it is, as by libpq.
+            if !roots.contains(end_entity) {
+                let mut store = RootCertStore::empty();
+                store.add_parsable_certificates(roots.iter().cloned());
+                verify_server_cert_signed_by_trust_anchor(
+                    &certificate,
+                    &store,
+                    intermediates,
+                    now,
+                    self.algorithms.all,
+                )?;
+            }
             if self.checks_name {
                 verify_server_name(&certificate, server_name)?;
             }
@@ -132,7 +136,11 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls13_signature(message, certificate, signature, &self.algorithms)
+        // By the bare key, since rustls parses no X.509 v1 certificate, and many servers have one.
+        let key = Certificate::from_der(certificate)
+            .and_then(|parsed| parsed.tbs_certificate.subject_public_key_info.to_der());
+        let key = key.map_err(|_| rustls::CertificateError::BadEncoding)?;
+        verify_tls13_signature_with_raw_key(message, &key.into(), signature, &self.algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

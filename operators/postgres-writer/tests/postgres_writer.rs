@@ -214,7 +214,7 @@ async fn any_text_stays_text_and_any_table_stays_in_the_schema() {
         assert_eq!(rows, [(format!("{}/{name}", world.cluster.namespace()), text.into(), 1, text.into())]);
     }
     for (table, problem) in
-        [("window", "is not an ordinary table"), ("other", "lacks the columns: id text, name text")]
+        [("window", "is not an ordinary table"), ("other", "lacks the column id text, the column name text")]
     {
         world.cluster.apply(writer(table, table, "x")).await;
         assert!(world.failure(table, "TableUnfit").await.contains(problem));
@@ -289,6 +289,60 @@ async fn each_sslmode_checks_what_it_promises() {
     }
 }
 
+#[tokio::test]
+async fn homemade_server_certificates_work_as_they_do_with_libpq() {
+    let mut world = World::new().await;
+    let certificate = world.postgres.root_certificate().with_file_name("server.crt");
+    let pinned = format!("sslmode=verify-full&sslrootcert={}", certificate.display());
+    for (name, options, query) in [
+        ("self-signed", "-x509 -addext subjectAltName=IP:127.0.0.1", &*pinned),
+        ("v1", "-x509v1 -config /dev/null", ""),
+    ] {
+        world.postgres.stop();
+        let mut openssl = Programs::obtain(Toolset::Postgres).unwrap().command("openssl");
+        openssl
+            .args(["req", "-new", "-subj", "/CN=db", "-key", "server.key", "-out", "server.crt"])
+            .args(options.split(' '));
+        assert!(openssl.current_dir(certificate.parent().unwrap()).status().unwrap().success());
+        world.postgres.resume().unwrap();
+        let _operator = world.run(&format!("{}?{query}", world.postgres.url()), &[]).await;
+        world.cluster.apply(writer(name, "tls", "x")).await;
+        world.cluster.ready::<PostgresWriter>(name).await;
+    }
+}
+
+#[tokio::test]
+async fn a_forbidden_table_wedges_nothing_and_a_changed_schema_orphans_nothing() {
+    let world = World::new().await;
+    let setup = "CREATE ROLE app LOGIN PASSWORD 'app'; GRANT CREATE ON SCHEMA public TO app; CREATE SCHEMA other AUTHORIZATION app;
+                 CREATE TABLE locked (id text PRIMARY KEY, name text, age int, country text); GRANT SELECT, INSERT ON locked TO app";
+    world.execute(setup).await;
+    let url = format!("postgres://app:app@127.0.0.1:{}/postgres", world.postgres.port());
+    let operator = world.run(&url, &[]).await;
+    world.enrol().await;
+    world.edit(json!({"table": "locked"})).await;
+    assert!(
+        world
+            .failure(STUDENT, "TableUnfit")
+            .await
+            .ends_with("lacks the privilege UPDATE, the privilege DELETE")
+    );
+    world.edit(json!({"table": "students"})).await;
+    world.cluster.ready::<PostgresWriter>(STUDENT).await;
+    drop(operator);
+
+    let operator = world.run(&url, &["--schema=other"]).await;
+    world.cluster.delete::<PostgresWriter>(STUDENT).await;
+    world.cluster.condition::<PostgresWriter>(STUDENT, "Stalled", "SchemaChanged").await;
+    drop(operator);
+
+    // As after a restore from a backup that has no status.
+    world.cluster.patch_status::<PostgresWriter>(STUDENT, json!({"tables": null})).await;
+    let _operator = world.run(&url, &[]).await;
+    world.cluster.gone::<PostgresWriter>(STUDENT).await;
+    assert_eq!(world.rows("students").await, []);
+}
+
 /// The program itself: settings from the environment, JSON logs, and SIGTERM.
 #[tokio::test]
 async fn the_program_connects_by_pg_variables_with_a_client_certificate() {
@@ -311,6 +365,7 @@ async fn the_program_connects_by_pg_variables_with_a_client_certificate() {
         ])
         .envs([("PGSSLROOTCERT", postgres.root_certificate()), ("PGSSLCERT", certificate), ("PGSSLKEY", key)])
         .envs([("WINDVANE_NAMESPACES", cluster.namespace()), ("WINDVANE_LOG_FORMAT", "json")])
+        .envs([("HTTPS_PROXY", "http://127.0.0.1:1"), ("NO_PROXY", "127.0.0.1")])
         .env("PGPORT", postgres.port().to_string())
         .env("KUBECONFIG", cluster.kubeconfig())
         .args(["--as", &manifests.user])

@@ -107,6 +107,10 @@ pub(super) fn project(text: &str) -> Result<String> {
         is_free_module(&text.replace('-', "_")),
         "{text:?} cannot name an operator, because Rust or cargo uses that name"
     );
+    ensure!(
+        !format!("{text}-").starts_with("kube-"),
+        "{text:?} cannot name an operator: namespaces that start with `kube-` are reserved"
+    );
     Ok(text.to_owned())
 }
 

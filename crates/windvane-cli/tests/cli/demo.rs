@@ -1,11 +1,26 @@
+use std::os::unix::process::CommandExt;
+
 use rustix::process::Signal;
 
 use crate::user::{Background, User, eventually};
 
+/// `nobody`.
+const ORDINARY: u32 = 65534;
+
 #[test]
-fn the_demo_shows_each_result_and_leaves_nothing() {
+fn for_an_ordinary_user_the_demo_shows_each_result_and_leaves_nothing() {
     let user = User::new();
-    let shown = user.ok("PGHOSTADDR=127.0.0.2 PGSSLMODE=disable WINDVANE_NAMESPACES=other windvane demo");
+    let mut demo =
+        user.shell("PGHOSTADDR=127.0.0.2 PGSSLMODE=disable WINDVANE_NAMESPACES=other ./windvane demo");
+    user.ok("cp \"$(command -v windvane)\" .; mkdir -p .cache Library/Caches; cp -R home .cache/windvane; mv home Library/Caches/windvane");
+    demo.env_remove("WINDVANE_HOME").env_remove("XDG_CACHE_HOME").env("HOME", user.path(""));
+    if rustix::process::geteuid().is_root() {
+        user.ok(&format!("chown -hR {ORDINARY} ."));
+        demo.uid(ORDINARY).gid(ORDINARY);
+    }
+    let output = demo.output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let shown = String::from_utf8(output.stdout).unwrap();
     let rows: Vec<&str> = shown.lines().filter(|line| line.starts_with("     ")).map(str::trim).collect();
     assert_eq!(
         rows,
@@ -23,7 +38,10 @@ fn the_demo_shows_each_result_and_leaves_nothing() {
 fn a_process_that_is_killed_leaves_no_server_and_no_data() {
     let user = User::new();
     let mut demo = Background(user.shell("exec windvane demo >log 2>&1").spawn().unwrap());
-    eventually("PostgreSQL", || user.processes().iter().any(|process| process.contains("ssl=on")));
+    eventually("PostgreSQL", || {
+        assert!(demo.0.try_wait().unwrap().is_none(), "{}", user.ok("cat log"));
+        user.processes().iter().any(|process| process.contains("windvane-postgres-"))
+    });
     assert!(user.processes().iter().any(|process| process.contains("kube-apiserver")));
     demo.signal(Signal::KILL);
     user.wait_for_nothing_left();

@@ -11,7 +11,9 @@ static BUILDING: Mutex<()> = Mutex::new(());
 fn test_and_run(user: &User, tests: usize) {
     assert!(user.ok("cd shop; cargo test").contains(&format!("{tests} passed; 0 failed")));
 
-    let mut run = Background(user.shell("cd shop; exec windvane run 2>../log").spawn().unwrap());
+    let mut run = Background(
+        user.shell("cd shop; HTTPS_PROXY=http://127.0.0.1:1 exec windvane run 2>../log").spawn().unwrap(),
+    );
     let log = || fs::read_to_string(user.path("log")).unwrap_or_default();
     eventually("the operator", || {
         log().contains("reconciling shops.shop.example.com") || run.0.try_wait().unwrap().is_some()
@@ -60,6 +62,7 @@ fn a_new_project_is_small_clean_and_works_also_when_it_has_grown() {
         ("new 'My Shop'", "cannot name an operator"),
         ("new type", "Rust or cargo uses that name"),
         ("new deployment", "--kind"),
+        ("new kube", "reserved"),
         ("new fine --group nodots", "cannot be an API group"),
         ("new fine --sdk nowhere", "neither a checkout"),
         ("run", "windvane new NAME"),

@@ -1,7 +1,7 @@
 //! All that is cached of one kind in one cluster. Reconcilers that want the same watch share it.
 
 use std::{
-    collections::HashSet,
+    collections::HashMap,
     sync::{Arc, Weak},
 };
 
@@ -25,7 +25,8 @@ pub(crate) struct Sources {
     mirrors: Mutex<Vec<Weak<Mirror>>>,
     lookups: Mutex<Vec<Weak<Lookup>>>,
     /// Objects that we have written without hearing the result, so the cache may be behind us.
-    doubted: Mutex<HashSet<Key>>,
+    /// Each has a token, which a later doubt replaces.
+    doubted: Mutex<HashMap<Key, u64>>,
 }
 
 impl Sources {
@@ -145,18 +146,18 @@ impl Sources {
     }
 
     pub fn doubt(&self, key: &Key) {
-        self.doubted.lock().insert(key.clone());
+        self.doubted.lock().insert(key.clone(), fastrand::u64(..));
     }
 
     /// Fetches the objects in doubt. Every read from the cache comes after this.
     pub async fn resolve_doubts(&self) -> Result<(), Fault> {
-        let doubted: Vec<Key> = self.doubted.lock().iter().cloned().collect();
-        for key in doubted {
+        let doubted = self.doubted.lock().clone();
+        for (key, token) in doubted {
             match self.fetch(&key).await {
-                // If we may not read it, there is nothing more to learn.
-                Err(fault) if !fault.is_definite() => return Err(fault),
-                _ => self.doubted.lock().remove(&key),
-            };
+                // If we may not read it, or its kind is gone, there is nothing more to learn.
+                Err(fault) if fault.code() != Some(403) && !fault.is_missing_kind() => return Err(fault),
+                _ => self.doubted.lock().retain(|doubted, latest| (doubted, *latest) != (&key, token)),
+            }
         }
         Ok(())
     }

@@ -136,6 +136,12 @@ impl Stored {
         serde_json::from_str(fields).ok()
     }
 
+    /// What the operator's other managers have applied.
+    pub fn applied_by_others(&self, manager: &str) -> impl Iterator<Item = Value> {
+        let others = self.applied.iter().filter(move |(name, _)| **name != *manager);
+        others.filter_map(|(_, fields)| serde_json::from_str(fields).ok())
+    }
+
     /// One top-level member, such as `status`, even if the rest doesn't decode.
     pub fn member<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
         serde_json::from_str(serde_json::from_str::<Members>(&self.json).ok()?.get(name)?.get()).ok()

@@ -7,7 +7,7 @@
 //! In an entry, `f:name` is a field, `k:{…}` a list item by its key, `v:…` a member of a set, and
 //! an empty node something that is owned as a whole.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::status::JsonMap;
 
@@ -33,23 +33,35 @@ pub(crate) fn damage(wanted: &Value, live: &Value, owned: &Value) -> Vec<Damage>
 /// The converse, for objects that can carry no digest of what we last applied: whether all that we
 /// own is still wanted, with the value that it has.
 pub(crate) fn is_all_wanted(wanted: &Value, live: &Value, owned: &Value) -> bool {
+    !any_leaf(wanted, live, owned, &|wanted, live| wanted.is_null() || !is_same(wanted, live))
+}
+
+/// Whether we want another value for something that is in somebody else's entry.
+pub(crate) fn is_contested(wanted: &Value, live: &Value, theirs: &Value) -> bool {
+    *theirs != json!({})
+        && any_leaf(wanted, live, theirs, &|wanted, live| !wanted.is_null() && !is_same(wanted, live))
+}
+
+/// Whether `test` holds for anything in `owned`. What is not wanted, or not there, is null.
+fn any_leaf(wanted: &Value, live: &Value, owned: &Value, test: &impl Fn(&Value, &Value) -> bool) -> bool {
     let mut steps = owned.as_object().into_iter().flatten().filter(|(step, _)| *step != ".").peekable();
     if steps.peek().is_none() {
-        // Owned whole, so it must not have a part that we no longer want either.
-        return contains(live, wanted) && contains(wanted, live);
+        return test(wanted, live);
     }
-    steps.all(|(step, owned)| match step.split_at_checked(2) {
-        Some(("f:", name)) => {
-            wanted.get(name).is_some_and(|wanted| is_all_wanted(wanted, &live[name], owned))
-        }
-        Some((_, key)) => serde_json::from_str(key).is_ok_and(|key: Value| {
-            let item = |list: &Value| {
-                list.as_array()?.iter().find(|item| contains(item, &key) || agrees(item, &key)).cloned()
-            };
-            item(wanted).zip(item(live)).is_some_and(|(wanted, live)| is_all_wanted(&wanted, &live, owned))
-        }),
-        None => false,
-    })
+    steps.any(|(step, owned)| any_leaf(follow(wanted, step), follow(live, step), owned, test))
+}
+
+fn follow<'a>(value: &'a Value, step: &str) -> &'a Value {
+    if let Some(name) = step.strip_prefix("f:") {
+        return &value[name];
+    }
+    let key: Option<Value> = step.get(2..).and_then(|key| serde_json::from_str(key).ok());
+    let mut items = value.as_array().into_iter().flatten();
+    key.and_then(|key| items.find(|item| contains(item, &key) || agrees(item, &key))).unwrap_or(&Value::Null)
+}
+
+fn is_same(one: &Value, other: &Value) -> bool {
+    contains(one, other) && contains(other, one)
 }
 
 /// A merge patch that removes the keys that we do not want from the maps at `paths`, if there are any.
@@ -168,8 +180,6 @@ fn contains(whole: &Value, part: &Value) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     fn intact(wanted: Value, live: Value, owned: Value) -> bool {

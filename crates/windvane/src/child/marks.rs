@@ -52,6 +52,7 @@ pub(crate) enum Claim {
 }
 
 /// A parent, as its children know it.
+#[derive(Clone)]
 pub(crate) struct Lineage {
     operator: Arc<str>,
     owner: OwnerReference,
@@ -75,6 +76,18 @@ impl Lineage {
         };
         let (operator, namespace) = (operator.clone(), key.namespace.clone());
         Self { operator, owner, namespace, id: names::digest(&identity), identity }
+    }
+
+    /// The same parent as its children in a second cluster know it. That may turn out to be the
+    /// first, and the two sets of children must not be pruned as each other's leftovers.
+    pub fn abroad(&self) -> Self {
+        let identity = format!("{}@remote", self.identity);
+        Self { id: names::digest(&identity), identity, ..self.clone() }
+    }
+
+    /// Whether an object has this parent's owner reference.
+    pub fn owns(&self, object: &Stored) -> bool {
+        object.meta().owner_references.iter().flatten().any(|owner| owner.uid == self.owner.uid)
     }
 
     /// Selects this parent's children at the server.

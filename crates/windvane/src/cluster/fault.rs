@@ -24,6 +24,12 @@ impl Fault {
             {
                 Self::KindMissing(kind.clone())
             }
+            // Not the API server's own words, so not ours to repeat in somebody's status.
+            kube::Error::Api(status) if status.reason == "Failed to parse error data" => Self::Refused(
+                Status::failure(&format!("{server} answered {}", status.code), "")
+                    .with_code(status.code)
+                    .boxed(),
+            ),
             kube::Error::Api(status) => Self::Refused(status),
             error => {
                 let causes =

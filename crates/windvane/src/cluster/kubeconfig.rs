@@ -39,7 +39,17 @@ pub(crate) async fn from_secret(bytes: &[u8]) -> Result<Config> {
             "`{field}` would use a file or a program of the operator's; give a `token` or `…-data` fields"
         )));
     }
-    Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await.map_err(Error::invalid)
+    let has_proxy = file
+        .clusters
+        .iter()
+        .any(|named| named.cluster.as_ref().is_some_and(|cluster| cluster.proxy_url.is_some()));
+    let config =
+        Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await.map_err(Error::invalid)?;
+    // Or the operator could be pointed at any plain web service that only it can reach.
+    if has_proxy || config.cluster_url.scheme_str() != Some("https") {
+        return Err(Error::invalid("`server` must be an https URL, with no `proxy-url`"));
+    }
+    Ok(config)
 }
 
 #[cfg(test)]
@@ -49,7 +59,7 @@ mod tests {
     use super::*;
 
     fn kubeconfig(mut cluster: Value, user: Value) -> String {
-        cluster["server"] = json!("https://127.0.0.1:1");
+        cluster["server"] = cluster.get("server").cloned().unwrap_or(json!("https://127.0.0.1:1"));
         let context = json!({"name": "c", "context": {"cluster": "c", "user": "u"}});
         let (clusters, users) =
             (json!([{"name": "c", "cluster": cluster}]), json!([{"name": "u", "user": user}]));
@@ -61,6 +71,8 @@ mod tests {
     async fn only_a_self_contained_kubeconfig_is_accepted() {
         from_secret(kubeconfig(json!({}), json!({"token": "t"})).as_bytes()).await.unwrap();
         for (field, cluster, user) in [
+            ("server", json!({"server": "http://127.0.0.1:1"}), json!({})),
+            ("server", json!({"proxy-url": "http://127.0.0.1:1"}), json!({})),
             ("exec", json!({}), json!({"exec": {"command": "absent"}})),
             ("auth-provider", json!({}), json!({"auth-provider": {"name": "gcp", "config": {}}})),
             ("tokenFile", json!({}), json!({"tokenFile": "absent"})),

@@ -1,17 +1,14 @@
 //! Requests to one API server, as text in and text out, so that one copy serves every kind.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use futures::AsyncBufRead;
 use http::{Method, header};
 use kube::Client;
 use serde_json::Value;
 
-use super::{Fault, Health};
+use super::{Fault, Health, transport::WholeAnswer};
 use crate::{Key, Kind, cache::Stored};
-
-/// The API server gives up on a request after a minute. This is for one that has gone silent.
-const TIMEOUT: Duration = Duration::from_secs(90);
 
 const JSON: &str = "application/json";
 
@@ -140,11 +137,17 @@ fn yaml_safe(value: &Value) -> String {
 
 impl Server {
     pub async fn send(&self, call: Call) -> Result<String, Fault> {
-        self.within_time(call, |request| self.client.request_text(request)).await
+        let kind = call.kind.clone();
+        let fault = |error| Fault::new(error, &kind, &self.url);
+        let mut request = call.into_request(&self.operator).map_err(fault)?;
+        request.extensions_mut().insert(WholeAnswer);
+        self.client.request_text(request).await.map_err(fault)
     }
 
     pub async fn stream(&self, call: Call) -> Result<impl AsyncBufRead + use<>, Fault> {
-        self.within_time(call, |request| self.client.request_stream(request)).await
+        let kind = call.kind.clone();
+        let fault = |error| Fault::new(error, &kind, &self.url);
+        self.client.request_stream(call.into_request(&self.operator).map_err(fault)?).await.map_err(fault)
     }
 
     /// Sends a call whose answer is one object.
@@ -160,18 +163,5 @@ impl Server {
     /// The fault for an answer that broke off or made no sense.
     pub fn garbled(&self, cause: &dyn std::fmt::Display) -> Fault {
         Fault::Unreachable { server: self.url.to_string(), cause: cause.to_string() }
-    }
-
-    async fn within_time<T, F: Future<Output = kube::Result<T>>>(
-        &self,
-        call: Call,
-        send: impl FnOnce(http::Request<Vec<u8>>) -> F,
-    ) -> Result<T, Fault> {
-        let kind = call.kind.clone();
-        let answer = async { send(call.into_request(&self.operator)?).await };
-        match tokio::time::timeout(TIMEOUT, answer).await {
-            Ok(answer) => answer.map_err(|error| Fault::new(error, &kind, &self.url)),
-            Err(_) => Err(self.garbled(&format_args!("no answer in {TIMEOUT:?}"))),
-        }
     }
 }

@@ -1,4 +1,4 @@
-//! What every request goes through, the raw client's too: Retry-After, and the leader's fence.
+//! What every request goes through, the raw client's too: a time limit, Retry-After, and the leader's fence.
 
 use std::{sync::Arc, time::Duration};
 
@@ -7,6 +7,13 @@ use kube::{Client, client::Body};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tower::BoxError;
+
+/// The API server gives up on a request after a minute. This is for one that has gone silent.
+const TIMEOUT: Duration = Duration::from_secs(90);
+
+/// Marks a request whose answer is no stream, so that the time limit covers its body too.
+#[derive(Clone)]
+pub(super) struct WholeAnswer;
 
 const MAX_RETRIES: usize = 10;
 const MIN_DELAY: Duration = Duration::from_secs(1);
@@ -41,13 +48,22 @@ async fn send(inner: Client, fence: Fence, request: Request<Body>) -> Result<Res
         if !head.method.is_safe() && !fence.is_open() {
             return Err("this operator is no longer the leader".into());
         }
-        let response = inner.send(Request::from_parts(head.clone(), body.clone().into())).await?;
+        let attempt = attempt(&inner, Request::from_parts(head.clone(), body.clone().into()));
+        let response = tokio::time::timeout(TIMEOUT, attempt)
+            .await
+            .map_err(|_| format!("no answer in {TIMEOUT:?}"))??;
         match retry_delay(&response) {
             Some(delay) if retries < MAX_RETRIES => tokio::time::sleep(delay).await,
             _ => return Ok(response),
         }
         retries += 1;
     }
+}
+
+async fn attempt(inner: &Client, request: Request<Body>) -> kube::Result<Response<Body>> {
+    let is_whole = request.extensions().get::<WholeAnswer>().is_some();
+    let (head, body) = inner.send(request).await?.into_parts();
+    Ok(Response::from_parts(head, if is_whole { body.collect_bytes().await?.into() } else { body }))
 }
 
 fn retry_delay<B>(response: &Response<B>) -> Option<Duration> {

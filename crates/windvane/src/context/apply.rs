@@ -155,10 +155,10 @@ impl Site {
     pub(super) async fn grant(&self, mut wish: Wish) -> Result<Arc<Stored>> {
         let bond = match wish.retained {
             true => Bond::Retained,
-            false if self.is_home() && self.pass.lineage.can_own(&wish.key) => Bond::OwnerReference,
+            false if self.is_home() && self.lineage.can_own(&wish.key) => Bond::OwnerReference,
             false => Bond::Cleanup,
         };
-        wish.body = self.pass.lineage.stamp(&wish.kind, &wish.key, wish.body, bond, wish.once);
+        wish.body = self.lineage.stamp(&wish.kind, &wish.key, wish.body, bond, wish.once);
         let mut live = self.cached_child(&wish.kind, &wish.key).await?;
         // Whatever is needed to find the child again is written before the child is.
         if bond == Bond::Cleanup && self.is_home() {
@@ -217,6 +217,11 @@ impl Site {
         if wish.once || Marks::of(&live).records(&wish.body) && self.damage(wish, &live)?.is_empty() {
             return Ok(Attempt::Done(live));
         }
+        if wish.body["metadata"]["ownerReferences"].is_array() && !self.lineage.owns(&live) {
+            // The collector takes the reference off for `--cascade=orphan`, and we may hear of that
+            // before we hear that the parent is being deleted. Putting it back would doom the child.
+            self.pass.confirm_parent().await?;
+        }
         let version = wish.based_on.map(|_| live.version.to_string());
         match self.send(wish, json!({"uid": live.uid, "resourceVersion": version})).await? {
             Ok(child) => Ok(Attempt::Done(child)),
@@ -228,8 +233,8 @@ impl Site {
 
     /// Why an object can't be this parent's child just now.
     pub(super) fn obstacle(&self, kind: &Kind, live: &Stored) -> Option<Error> {
-        let (key, identity) = (&live.key, &self.pass.lineage.identity);
-        match self.pass.lineage.claim(live) {
+        let (key, identity) = (&live.key, &self.lineage.identity);
+        match self.lineage.claim(live) {
             Claim::Foreign => Some(
                 Error::invalid(format_args!(
                     "{kind} {key} exists and was not made for this {}: delete it, or if nothing else controls it, \
@@ -258,10 +263,10 @@ impl Site {
         }
         // A create is validated before its name is found to be taken.
         let trial = Call::list(kind, key.namespace()).json(Method::POST, &wish.body).param("dryRun", "All");
-        let is_valid_alone = server.send(trial).await.err().is_none_or(|fault| fault.code() == Some(409));
+        let objection = server.send(trial).await.err().filter(|fault| fault.code() != Some(409));
 
         let marks = Marks::of(&now);
-        if is_valid_alone || marks.records(&wish.body) {
+        if objection.is_none() || marks.records(&wish.body) {
             let causes = status.details.iter().flat_map(|details| &details.causes);
             let causes: Vec<&str> = causes.map(|cause| &*cause.field).collect();
             let mut whole: Value = serde_json::from_str(&text)?;
@@ -272,12 +277,22 @@ impl Site {
             }
         }
         let refusal = wish.refused(Fault::Refused(status));
+        match objection {
+            Some(fault) if matches!(fault.code(), Some(400 | 422)) => return Err(refusal),
+            // A full quota, or a webhook that is down: there is no telling yet whose fault it is.
+            Some(fault) => {
+                return Err(Error::failed(format_args!(
+                    "{refusal}; and a trial of a new one failed: {fault}"
+                )));
+            }
+            None => {}
+        }
         match wish.replace.clone().filter(|_| !wish.retained && !marks.is_retained()) {
-            _ if !is_valid_alone => Err(refusal),
             None => Err(refusal.with_reason("Immutable")),
             Some(_) if self.obstacle(kind, &now).is_some() => Ok(Attempt::Again(Some(now))),
             Some(policy) => {
-                self.confirm_view().await?;
+                self.confirm_view(Some(&now.uid)).await?;
+                self.confirm_lists().await?;
                 Ok(Attempt::Again(match self.remove(kind, &now, policy, true).await? {
                     Deletion::Gone => None,
                     Deletion::Lingering(remains) => Some(remains),

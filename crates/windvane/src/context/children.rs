@@ -45,7 +45,7 @@ impl<A> Context<A> {
     /// pass has neither applied nor kept. Retained and run-once children are never pruned.
     ///
     /// It fails, and deletes nothing, if an apply of this pass has failed or is still under way, or
-    /// if the parent or anything read by name turns out to have changed.
+    /// if the parent or anything that the pass has read turns out to have changed.
     pub async fn prune(&self) -> Result<()> {
         self.site.prune().await
     }
@@ -69,7 +69,7 @@ impl Site {
     }
 
     pub(super) async fn child(&self, kind: &Kind, key: &Key) -> Result<Option<Arc<Stored>>> {
-        Ok(self.cached_child(kind, key).await?.filter(|child| self.pass.lineage.claim(child) == Claim::Ours))
+        Ok(self.cached_child(kind, key).await?.filter(|child| self.lineage.claim(child) == Claim::Ours))
     }
 
     pub(super) async fn children(&self, kind: &Kind) -> Result<Vec<Arc<Stored>>, Fault> {
@@ -77,11 +77,12 @@ impl Site {
         for watched in self.cluster.watched(kind) {
             children.extend(self.follow(kind, watched).await?.find(&self.family()));
         }
-        children.retain(|child| self.pass.lineage.made(child));
+        children.retain(|child| self.lineage.made(child));
         Ok(children)
     }
 
-    /// The children of every owned kind, from the server if `fresh`.
+    /// The children of every owned kind. With `fresh` they come from the server, and include those
+    /// that we did not make but would take, such as data restored from a backup.
     pub(super) async fn all_children(&self, fresh: bool) -> Result<Vec<(Kind, Arc<Stored>)>> {
         let mut all = Vec::new();
         for kind in self.owned_kinds().await? {
@@ -99,10 +100,10 @@ impl Site {
     async fn list_children(&self, kind: &Kind) -> Result<Vec<Arc<Stored>>, Fault> {
         let mut children = Vec::new();
         for watched in self.cluster.watched(kind) {
-            let target = self.cluster.sources(kind).target(watched, &self.pass.lineage.selector());
+            let target = self.cluster.sources(kind).target(watched, &self.lineage.selector());
             children.extend(cache::list(&target, false).await?.0);
         }
-        children.retain(|child| self.pass.lineage.made(child));
+        children.retain(|child| self.lineage.claim(child) == Claim::Ours);
         Ok(children)
     }
 
@@ -139,10 +140,13 @@ impl Site {
     }
 
     fn family(&self) -> Term {
-        IndexBy::label(PARENT_LABEL).equals(&self.pass.lineage.id, None)
+        IndexBy::label(PARENT_LABEL).equals(&self.lineage.id, None)
     }
 
     async fn prune(&self) -> Result<()> {
+        if self.is_lent {
+            return Err(Error::invalid("a library cannot prune: it would delete its caller's children"));
+        }
         if self.pass.ledger().unsettled > 0 {
             return Err(Error::failed(
                 "nothing was pruned, because an apply has failed or is still under way",
@@ -153,10 +157,12 @@ impl Site {
         unwanted.retain(|(kind, child)| {
             let marks = Marks::of(child);
             let is_wanted = self.pass.ledger().wanted.contains(&self.place_of(kind, &child.key));
-            !(is_wanted || child.deleting || marks.is_retained() || marks.is_once())
+            self.lineage.made(child)
+                && !(is_wanted || child.deleting || marks.is_retained() || marks.is_once())
         });
         if !unwanted.is_empty() {
-            self.confirm_view().await?;
+            self.confirm_view(None).await?;
+            self.confirm_lists().await?;
         }
         for (kind, child) in unwanted {
             self.remove(&kind, &child, PropagationPolicy::Background, true).await?;
@@ -169,7 +175,10 @@ impl Site {
     pub async fn sweep(&self) -> Result<()> {
         let mut lingering = None;
         for (kind, child) in self.all_children(true).await? {
-            if self.pass.lineage.can_own(&child.key) || Marks::of(&child).is_retained() {
+            if !self.lineage.made(&child)
+                || self.lineage.can_own(&child.key)
+                || Marks::of(&child).is_retained()
+            {
                 continue;
             }
             let stays = child.deleting

@@ -57,14 +57,14 @@ impl<'a> Delete<'a> {
         else {
             return Ok(());
         };
-        let is_child = site.access.allows(Role::Owns, &kind) && site.pass.lineage.claim(&live) == Claim::Ours;
+        let is_child = site.access.allows(Role::Owns, &kind) && site.lineage.claim(&live) == Claim::Ours;
         if !is_child && !site.access.allows(Role::Deletes, &kind) {
             return Err(Error::invalid(format_args!(
                 "{kind} {key} is not a child, and `deletes({kind})` is not declared"
             )));
         }
         if !live.deleting {
-            site.pass.confirm_parent().await?;
+            site.confirm_view(Some(&uid)).await?;
             site.remove(&kind, &live, policy, false).await?;
         }
         Ok(())

@@ -78,7 +78,8 @@ impl<A> Context<A> {
     ///
     /// `fields` gets the object as it is, and is called again if that changes before the write
     /// lands. What it returns is *all* that this parent sets there: a field that it set before and
-    /// now leaves out is withdrawn. A field that somebody else has set is taken over.
+    /// now leaves out is withdrawn. A field that somebody else has set is taken over, unless that
+    /// is this operator for another parent, which is a `Conflict`.
     pub async fn edit<K: Object>(
         &self,
         key: impl Into<Key>,
@@ -120,13 +121,21 @@ impl Site {
         fields: &(dyn Fn(&Stored) -> Result<Fields> + Sync),
     ) -> Result<Option<Arc<Stored>>> {
         let key = self.locate(kind, key)?;
-        let manager = format!("{}/{}", self.cluster.server.operator, self.pass.lineage.id);
+        let manager = format!("{}/{}", self.cluster.server.operator, self.lineage.id);
         let mut cached = self.read_unrecorded(kind, &key).await??;
         for _ in 0..ATTEMPTS {
             let Some(live) = cached else { return Ok(None) };
             let mut body = fields(&live)?.into_value()?;
-            if is_set(&body, &live, &manager)? {
+            let whole: Value = live.decode()?;
+            if is_set(&body, &whole, live.applied_by(&manager)) {
                 return Ok(Some(live));
+            }
+            // Taking it would wake the other parent, which would take it back, without end.
+            if live.applied_by_others(&manager).any(|theirs| drift::is_contested(&body, &whole, &theirs)) {
+                let message = format!(
+                    "this operator sets the same field of {kind} {key} to another value, for another object"
+                );
+                return Err(Error::invalid(message).with_reason("Conflict"));
             }
             body["apiVersion"] = json!(kind.resource().api_version);
             body["kind"] = json!(kind.resource().kind);
@@ -150,11 +159,12 @@ impl Site {
     }
 }
 
-/// Whether `manager` owns just these fields, with these values.
-fn is_set(fields: &Value, live: &Stored, manager: &str) -> Result<bool> {
-    let Some(owned) = live.applied_by(manager).filter(|owned| *owned != json!({})) else {
-        return Ok(*fields == json!({}));
-    };
-    let live = live.decode()?;
-    Ok(drift::damage(fields, &live, &owned).is_empty() && drift::is_all_wanted(fields, &live, &owned))
+/// Whether just these fields are owned, with these values.
+fn is_set(fields: &Value, live: &Value, owned: Option<Value>) -> bool {
+    match owned.filter(|owned| *owned != json!({})) {
+        Some(owned) => {
+            drift::damage(fields, live, &owned).is_empty() && drift::is_all_wanted(fields, live, &owned)
+        }
+        None => *fields == json!({}),
+    }
 }

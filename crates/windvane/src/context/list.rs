@@ -1,6 +1,6 @@
 //! Reading many objects, by label or by index.
 
-use std::{marker::PhantomData, sync::Arc};
+use std::{collections::BTreeSet, marker::PhantomData, sync::Arc};
 
 use kube::core::{Expression, Selector, SelectorExt};
 use serde::de::DeserializeOwned;
@@ -9,7 +9,7 @@ use super::{Context, Site};
 use crate::{
     Error, Kind, Object, Result,
     access::Reads,
-    cache::{IndexBy, Mirror, Stored},
+    cache::{self, IndexBy, Mirror, Stored},
     cluster::{Cluster, check_namespace},
     selector,
 };
@@ -96,37 +96,57 @@ impl<K: DeserializeOwned + 'static> Query<K> {
 }
 
 impl Filter {
-    /// The mirrors that hold the answer, and the namespace to look for it in.
+    /// Settles which namespace is meant, and returns the mirrors that hold the answer.
     pub(crate) fn mirrors(
-        &self,
+        &mut self,
         cluster: &Cluster,
         kind: &Kind,
         parents: Option<&Arc<str>>,
-    ) -> Result<(Vec<Arc<Mirror>>, Option<Arc<str>>)> {
+    ) -> Result<Vec<Arc<Mirror>>> {
         selector::check(&self.selector).map_err(Error::invalid)?;
-        let namespace = match &self.place {
-            _ if !kind.is_namespaced() => None,
-            Place::BesideParent => parents.cloned(),
-            Place::Namespace(namespace) => Some(namespace.clone()),
-            Place::Everywhere => None,
+        self.place = match (&self.place, parents) {
+            (Place::Namespace(name), _) | (Place::BesideParent, Some(name)) if kind.is_namespaced() => {
+                check_namespace(name)?;
+                Place::Namespace(name.clone())
+            }
+            _ => Place::Everywhere,
         };
         let sources = cluster.sources(kind);
-        let mirror = |namespace, watched| sources.mirror_with(namespace, &self.selector, watched);
-        let mirrors = match &namespace {
-            Some(name) => {
-                check_namespace(name)?;
-                vec![mirror(namespace.clone(), cluster.watched_for(kind, Some(name))?)]
-            }
-            None => {
-                cluster.watched(kind).into_iter().map(|watched| mirror(watched.clone(), watched)).collect()
-            }
+        let mirror = |watched: Option<Arc<str>>| {
+            sources.mirror_with(self.namespace().or(watched.clone()), &self.selector, watched)
         };
-        Ok((mirrors, namespace))
+        Ok(self.watched(cluster, kind)?.into_iter().map(mirror).collect())
+    }
+
+    /// What the server has that matches.
+    pub(super) async fn fetch(&self, cluster: &Cluster, kind: &Kind) -> Result<Vec<Arc<Stored>>> {
+        let mut found = Vec::new();
+        for watched in self.watched(cluster, kind)? {
+            let target = cluster.sources(kind).target(self.namespace().or(watched), &self.selector);
+            found.extend(
+                cache::list(&target, false).await?.0.into_iter().filter(|object| self.matches(object)),
+            );
+        }
+        Ok(found)
+    }
+
+    fn namespace(&self) -> Option<Arc<str>> {
+        match &self.place {
+            Place::Namespace(name) => Some(name.clone()),
+            _ => None,
+        }
+    }
+
+    fn watched(&self, cluster: &Cluster, kind: &Kind) -> Result<Vec<Option<Arc<str>>>> {
+        match self.namespace() {
+            Some(name) => Ok(vec![cluster.watched_for(kind, Some(&name))?]),
+            None => Ok(cluster.watched(kind)),
+        }
     }
 
     /// A mirror may be wider than the query.
-    pub(crate) fn matches(&self, object: &Stored, namespace: Option<&str>) -> bool {
-        namespace.is_none_or(|namespace| object.key.namespace() == Some(namespace))
+    pub(crate) fn matches(&self, object: &Stored) -> bool {
+        self.namespace().is_none_or(|namespace| object.key.namespace == Some(namespace))
             && (self.selector.selects_all()
                 || self.selector.matches(&object.meta().labels.unwrap_or_default()))
             && self.index.as_ref().is_none_or(|(index, value)| index.values(object).contains(value))
@@ -147,7 +167,7 @@ impl<A> Context<A> {
     /// of them changes or goes, or another comes to match.
     ///
     /// Only the objects that match the query's namespace and labels are cached. One that does not
-    /// decode is logged and left out.
+    /// decode is logged and left out, and the pass can then prune nothing.
     pub async fn list<K: Object>(&self, query: Query<K>) -> Result<Vec<K>>
     where
         A: Reads<K>,
@@ -159,28 +179,65 @@ impl<A> Context<A> {
 impl Site {
     pub(super) async fn list<K: DeserializeOwned>(&self, kind: &Kind, filter: Filter) -> Result<Vec<K>> {
         let decode = |object: &Arc<Stored>| {
-            self.hand_out(kind, object)
-                .inspect_err(|error| tracing::warn!("left out of a list: {error}"))
-                .ok()
+            let left_out = |error: Error| {
+                tracing::warn!("left out of a list: {error}");
+                self.pass.ledger().left_out = Some(error.to_string());
+            };
+            self.hand_out(kind, object).map_err(left_out).ok()
         };
         Ok(self.find(kind, filter).await?.iter().filter_map(decode).collect())
     }
 
-    async fn find(&self, kind: &Kind, filter: Filter) -> Result<Vec<Arc<Stored>>> {
-        let (mirrors, namespace) =
-            filter.mirrors(&self.cluster, kind, self.pass.parent.key.namespace.as_ref())?;
+    async fn find(&self, kind: &Kind, mut filter: Filter) -> Result<Vec<Arc<Stored>>> {
+        let mirrors = filter.mirrors(&self.cluster, kind, self.pass.parent.key.namespace.as_ref())?;
         let (index, value) = filter.narrowest_index();
-        let term = index.equals(&value, namespace.clone());
+        let term = index.equals(&value, filter.namespace());
         self.cluster.sources(kind).resolve_doubts().await?;
         let mut found = Vec::new();
         for mirror in mirrors {
             self.pass.hold(mirror.subscribe(&term, &self.pass.waker).await);
             mirror.ready().await?;
-            found.extend(
-                mirror.find(&term).into_iter().filter(|object| filter.matches(object, namespace.as_deref())),
-            );
+            found.extend(mirror.find(&term).into_iter().filter(|object| filter.matches(object)));
         }
         found.sort_by(|one, other| one.key.cmp(&other.key));
+        let listed =
+            Listed { cluster: self.cluster.clone(), kind: kind.clone(), filter, seen: found.clone() };
+        self.pass.ledger().lists.push(listed);
         Ok(found)
     }
+
+    /// Fails unless each list of this pass has the same members at the server, with the same specs.
+    /// Their status is not compared, or a busy kind would hold pruning up for ever.
+    pub(super) async fn confirm_lists(&self) -> Result<()> {
+        let (lists, left_out) = {
+            let ledger = self.pass.ledger();
+            (ledger.lists.clone(), ledger.left_out.clone())
+        };
+        if let Some(cause) = left_out {
+            return Err(Error::invalid(cause)
+                .context("nothing was deleted, because a list is incomplete")
+                .with_reason("Undecodable"));
+        }
+        let members = |objects: &[Arc<Stored>]| -> BTreeSet<_> {
+            objects
+                .iter()
+                .map(|object| (object.uid.clone(), object.generation.ok_or(object.version)))
+                .collect()
+        };
+        for Listed { cluster, kind, filter, seen } in lists {
+            if members(&filter.fetch(&cluster, &kind).await?) != members(&seen) {
+                return Err(Error::stale(format_args!("the list of {}", kind.qualified())));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A list as a pass saw it.
+#[derive(Clone)]
+pub(crate) struct Listed {
+    cluster: Arc<Cluster>,
+    kind: Kind,
+    filter: Filter,
+    seen: Vec<Arc<Stored>>,
 }

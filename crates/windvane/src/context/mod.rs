@@ -24,7 +24,7 @@ pub use apply::Apply;
 pub use credentials::{Credentials, EnsureCredentials};
 pub use delete::Delete;
 pub use edit::Fields;
-pub(crate) use list::Filter;
+pub(crate) use list::{Filter, Listed};
 pub use list::{Index, Query};
 pub use subresource::{Eviction, Scale, StatusOf, Subresource, SubresourceCall};
 
@@ -32,6 +32,7 @@ use crate::{
     Key, Kind, Result,
     access::{Access, Uses, UsesRawClient},
     cache::Stored,
+    child::Lineage,
     cluster::{Call, Cluster, Fault},
     controller::Pass,
 };
@@ -61,6 +62,9 @@ pub(crate) struct Site {
     pub pass: Arc<Pass>,
     cluster: Arc<Cluster>,
     access: Arc<Access>,
+    lineage: Arc<Lineage>,
+    /// Whether it is in a library's hands, which know only some of the children.
+    is_lent: bool,
 }
 
 impl<A> Context<A> {
@@ -78,12 +82,12 @@ impl<A> Context<A> {
         &self.site.pass.parent.key
     }
 
-    /// The same context with the access of library `L`, for that library's code.
+    /// The same context with the access of library `L`, for that library's code. It cannot prune.
     pub fn using<L>(&self) -> Context<L>
     where
         A: Uses<L>,
     {
-        Context::new(self.site.clone())
+        Context::new(Site { is_lent: true, ..self.site.clone() })
     }
 
     /// kube's own client: the way out, for what the context lacks.
@@ -101,7 +105,9 @@ impl<A> Context<A> {
 
 impl Site {
     pub fn home(pass: &Arc<Pass>) -> Self {
-        Self { cluster: pass.home().clone(), access: pass.controller.access.clone(), pass: pass.clone() }
+        let (cluster, access) = (pass.home().clone(), pass.controller.access.clone());
+        let lineage = Arc::new(Lineage::new(&cluster.server.operator, pass.kind(), &pass.parent));
+        Self { pass: pass.clone(), cluster, access, lineage, is_lent: false }
     }
 
     fn is_home(&self) -> bool {

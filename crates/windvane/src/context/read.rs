@@ -102,11 +102,16 @@ impl Site {
     /// Fails unless the parent, and all that the pass has read by name, are as the pass saw them.
     ///
     /// A pass that runs on a lagging cache would otherwise destroy what a newer spec or input wants.
-    pub(super) async fn confirm_view(&self) -> Result<()> {
+    /// `target` is the UID of an object that may have changed, since it is about to go anyway.
+    pub(super) async fn confirm_view(&self, target: Option<&str>) -> Result<()> {
         self.pass.confirm_parent().await?;
         let inputs = self.pass.ledger().inputs.clone();
         for Input { cluster, kind, key, seen } in inputs {
-            let now = cluster.sources(&kind).fetch(&key).await?.map(|object| object.revision());
+            let now = cluster.sources(&kind).fetch(&key).await?;
+            if now.as_ref().is_some_and(|now| Some(&*now.uid) == target) {
+                continue;
+            }
+            let now = now.map(|object| object.revision());
             if now != seen && !now.is_some_and(|now| self.pass.ledger().own_writes.contains(&now)) {
                 return Err(Error::stale(format_args!("{kind} {key}")));
             }

@@ -22,7 +22,8 @@ impl<A> Context<A> {
     /// the parent runs again with the new kubeconfig. One that names a file or a program is refused.
     ///
     /// Children there are not deleted with their parent, since the cluster may be gone by then.
-    /// Where they should be, call [`prune`](Self::prune) on this context in `cleanup`.
+    /// Where they should be, call [`prune`](Self::prune) on this context in `cleanup`, if the Secret
+    /// is still there: deleting a namespace removes it first, and this would wait for it for ever.
     pub async fn remote<R: Declared>(&self, secret: impl Into<Key>, field: &str) -> Result<Context<R>>
     where
         A: Reads<Secret>,
@@ -61,6 +62,13 @@ impl Site {
         remotes.insert(digest, Arc::downgrade(&cluster));
         let held = cluster.clone();
         self.pass.hold(Subscription::new(move || drop(held)));
-        Ok(Site { pass: self.pass.clone(), cluster, access: Arc::new(access) })
+        let lineage = Arc::new(Site::home(&self.pass).lineage.abroad());
+        Ok(Site {
+            pass: self.pass.clone(),
+            cluster,
+            access: Arc::new(access),
+            lineage,
+            is_lent: self.is_lent,
+        })
     }
 }

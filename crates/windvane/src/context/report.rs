@@ -20,16 +20,18 @@ impl<A> Context<A> {
     ///
     /// # Panics
     ///
-    /// If the status type does not survive a round trip through JSON.
+    /// If it is called inside itself, or the status type does not survive a round trip through JSON.
     pub fn status<T>(&self, change: impl FnOnce(&mut A::Status) -> T) -> T
     where
         A: WritesStatus,
     {
-        let mut draft = self.site.pass.draft.lock();
-        let mut status =
-            A::Status::deserialize(&draft.fields).expect("the status type decodes what it encodes");
+        let pass = &self.site.pass;
+        let editing = pass.editing.lock();
+        let _once = editing.try_borrow_mut().expect("`cx.status` is not called inside `cx.status`");
+        let fields = pass.draft.lock().fields.clone();
+        let mut status = A::Status::deserialize(fields).expect("the status type decodes what it encodes");
         let result = change(&mut status);
-        draft.fields = to_map(&status).expect("the status type encodes as a JSON object");
+        pass.draft.lock().fields = to_map(&status).expect("the status type encodes as a JSON object");
         result
     }
 
@@ -42,10 +44,11 @@ impl<A> Context<A> {
     where
         A: WritesStatus,
     {
+        let finding = Finding::new(type_, holds, reason, &message.to_string());
         self.remove_condition(type_);
         let mut draft = self.site.pass.draft.lock();
         draft.withdrawn.retain(|withdrawn| withdrawn != type_);
-        draft.findings.push(Finding::new(type_, holds, reason, &message.to_string()));
+        draft.findings.push(finding);
     }
 
     /// Removes a condition of the author's own.
@@ -69,7 +72,8 @@ impl<A> Context<A> {
     /// Saves the status now, before a step that can't be undone.
     ///
     /// It fails if the parent has changed in any way since this pass began, so the step is never
-    /// taken on an old spec or an old status. The pass is then run again.
+    /// taken on an old spec or an old status. What it would have saved is then dropped, and
+    /// the pass is run again.
     pub async fn checkpoint(&self) -> Result<()>
     where
         A: WritesStatus,

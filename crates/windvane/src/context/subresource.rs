@@ -59,13 +59,20 @@ impl<A> Context<A> {
             "metadata": {"name": pod.name_any()},
             "deleteOptions": {"preconditions": {"uid": call.uid()?}},
         });
-        self.site.pass.confirm_parent().await?;
+        self.site.confirm_view(Some(call.uid()?)).await?;
         match call.write(|call| call.json(Method::POST, &eviction)).await? {
             Err(fault) if fault.code() == Some(429) => Err(Error::waiting(fault)
                 .with_reason("EvictionBlocked")
                 .context(format_args!("Pod {}", call.key))),
             Err(fault) if !matches!(fault.code(), Some(404 | 409)) => Err(call.refused(fault)),
-            _ => Ok(()),
+            _ => {
+                self.site
+                    .pass
+                    .ledger()
+                    .inputs
+                    .retain(|input| (&input.kind, &input.key) != (&call.kind, &call.key));
+                Ok(())
+            }
         }
     }
 

@@ -11,7 +11,7 @@ use std::{collections::HashMap, panic::AssertUnwindSafe, sync::Arc};
 use futures::{FutureExt, StreamExt, future::join_all};
 use parking_lot::Mutex;
 use serde::Deserialize;
-use tokio::task::JoinSet;
+use tokio::{sync::Semaphore, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 
 pub use outcome::Ending;
@@ -30,6 +30,10 @@ use crate::{
     queue::{Priority, Queue},
     reconciler::{Erased, Outline},
 };
+
+/// A pass that has used this fraction of its time no longer counts towards the concurrency, or a few
+/// that hang would hold up all the rest. So this is also how many times over it can be exceeded.
+const SLOW_FRACTION: u32 = 12;
 
 pub(crate) struct Controller {
     pub runtime: Arc<Runtime>,
@@ -79,13 +83,19 @@ impl Controller {
         self.parents.iter().for_each(|mirror| mirror.listen(&feed));
 
         let mut turns = JoinSet::new();
+        let settings = &self.runtime.settings;
+        let slots = Arc::new(Semaphore::new(settings.concurrency.get().min(Semaphore::MAX_PERMITS)));
+        let patience = settings.reconcile_timeout / SLOW_FRACTION;
         let dispatch = async {
-            loop {
+            while let Ok(slot) = slots.clone().acquire_owned().await {
+                let mut turn = Turn::new(&self, self.queue.next().await).run().boxed();
                 while turns.try_join_next().is_some() {}
-                if turns.len() >= self.runtime.settings.concurrency.get() {
-                    turns.join_next().await;
-                }
-                turns.spawn(Turn::new(&self, self.queue.next().await).run());
+                turns.spawn(async move {
+                    if tokio::time::timeout(patience, &mut turn).await.is_err() {
+                        drop(slot);
+                        turn.await;
+                    }
+                });
             }
         };
         let announce = async {

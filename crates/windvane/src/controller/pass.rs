@@ -1,8 +1,8 @@
 //! One turn of one object: what it has read and written so far.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{cell::RefCell, collections::HashSet, sync::Arc};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard, ReentrantMutex};
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
@@ -10,8 +10,8 @@ use super::{Controller, report::Draft};
 use crate::{
     Error, Key, Kind, Result,
     cache::{Revision, Stored, Subscription},
-    child::Lineage,
     cluster::{Call, Cluster, Fault},
+    context::Listed,
     events::Severity,
     queue::Waker,
     redact::Redactor,
@@ -21,12 +21,14 @@ pub(crate) struct Pass {
     pub controller: Arc<Controller>,
     /// The parent as the pass began with it.
     pub parent: Arc<Stored>,
-    pub lineage: Lineage,
     pub waker: Waker,
     /// Every secret that the pass has seen, and those among them that it generated or keeps.
     pub secrets: Arc<Redactor>,
     pub credentials: Redactor,
+    /// Never held while the author's code runs, or a stuck pass would hold up whoever saves it.
     pub draft: Mutex<Draft>,
+    /// Held, and borrowed, while the author's code changes its part of the draft.
+    pub editing: ReentrantMutex<RefCell<()>>,
     /// The parent as our own writes have left it. Held across each, so that they take turns.
     pub latest: tokio::sync::Mutex<Arc<Stored>>,
     /// Set when the author's code has had its time, though a blocked thread may still be in it.
@@ -40,6 +42,9 @@ pub(crate) struct Ledger {
     pub own_writes: Vec<Revision>,
     /// What was read by name, to be read afresh before anything is destroyed.
     pub inputs: Vec<Input>,
+    pub lists: Vec<Listed>,
+    /// Why an object was left out of a list, if one was.
+    pub left_out: Option<String>,
     /// The mirrors, by address, in which it follows its children already.
     pub followed: HashSet<usize>,
     /// Children that were applied or kept: the cluster's URL, the kind at any version, and the key.
@@ -58,12 +63,12 @@ pub(crate) struct Input {
 
 impl Pass {
     pub(super) fn new(controller: &Arc<Controller>, parent: Arc<Stored>) -> Arc<Self> {
-        let Controller { runtime, outline, queue, .. } = &**controller;
+        let Controller { outline, queue, .. } = &**controller;
         Arc::new(Self {
-            lineage: Lineage::new(&runtime.cluster.server.operator, &outline.kind, &parent),
             waker: Waker { queue: queue.clone(), key: parent.key.clone() },
             draft: Mutex::new(Draft::new(outline.own.map(|own| own.status), &parent)),
             latest: parent.clone().into(),
+            editing: ReentrantMutex::default(),
             secrets: Arc::default(),
             credentials: Redactor::default(),
             over: CancellationToken::new(),

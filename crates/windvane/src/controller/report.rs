@@ -46,13 +46,17 @@ impl Pass {
     /// Saves the status so far, unless the parent has changed since the pass began.
     pub async fn checkpoint(&self) -> Result<()> {
         self.check_running()?;
-        let mut latest = self.latest.lock().await;
-        // With nothing to write, the author is still owed the comparison.
-        if !self.save(&mut latest, &[]).await.map_err(|fault| self.lost_race(fault))? {
-            drop(latest);
-            self.confirm_parent().await?;
+        let saved = self.save(&mut *self.latest.lock().await, &[]).await;
+        match saved {
+            Ok(true) => Ok(()),
+            // With nothing to write, the author is still owed the comparison.
+            Ok(false) => self.confirm_parent().await,
+            Err(fault) => {
+                // Saved at the end all the same, it would pass for a checkpoint that had held.
+                self.discard_draft();
+                Err(self.lost_race(fault))
+            }
         }
-        Ok(())
     }
 
     /// Fails unless the server's parent is the one that this pass has seen.
@@ -85,7 +89,12 @@ impl Pass {
     /// Forgets the author's changes, for when the server refuses them.
     pub(super) fn discard_draft(&self) {
         let mut draft = self.draft.lock();
-        *draft = Draft { fields: draft.saved.clone(), saved: draft.saved.clone(), ..Draft::default() };
+        *draft = Draft {
+            fields: draft.saved.clone(),
+            saved: draft.saved.clone(),
+            ran_once: std::mem::take(&mut draft.ran_once),
+            ..Draft::default()
+        };
     }
 
     /// Returns whether it wrote.

@@ -16,7 +16,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{Operator, install::account_user};
-use crate::{Kind, Result, access::Permission, build::metadata, names, reconciler::Outline};
+use crate::{Kind, Result, access::Permission, build::metadata, names, reconciler::Outline, schema};
 
 /// Where an operator is installed, and what it watches.
 #[derive(Clone, Debug, Default)]
@@ -69,7 +69,8 @@ impl Operator {
     /// The CRDs, and roles with just the permissions that were declared.
     pub fn manifests(&self, install: &Install) -> Result<Manifests> {
         self.check()?;
-        let mut crds: Vec<CustomResourceDefinition> = self.crds.iter().map(|crd| crd()).collect();
+        let mut crds: Vec<CustomResourceDefinition> =
+            self.crds.iter().map(|crd| schema::fit(crd())).collect::<Result<_>>()?;
         crds.sort_by(|one, other| one.metadata.name.cmp(&other.metadata.name));
         crds.dedup();
 
@@ -90,14 +91,18 @@ impl Operator {
         let permissions = declared.chain(self.reconcilers.iter().flat_map(|(outline, _)| on_parent(outline)));
         let (by_role, by_cluster_role): (Vec<_>, Vec<_>) =
             permissions.partition(|permission| permission.namespaced && !install.namespaces.is_empty());
-        // Two installs of one operator must not share a role.
-        let name = if *home == default_home { self.name.clone() } else { format!("{}:{home}", self.name) };
+        // Two installs must not share a role, and an operator called `admin` must not get that one.
+        let name = if *home == default_home {
+            format!("windvane:{}", self.name)
+        } else {
+            format!("windvane:{}:{home}", self.name)
+        };
         rbac.grant(&name, None, &by_cluster_role)?;
         for namespace in BTreeSet::from_iter(&install.namespaces) {
             rbac.grant(&name, Some(namespace), &by_role)?;
         }
         let lease = Permission::on(&Kind::of::<Lease>(), None, &["get", "create", "update"]);
-        rbac.grant(&format!("{}:leader-election", self.name), Some(home), &[lease])?;
+        rbac.grant(&format!("windvane:{}:leader-election", self.name), Some(home), &[lease])?;
         Ok(Manifests { crds, user: account_user(home, &self.name), rbac: rbac.objects })
     }
 
@@ -144,7 +149,7 @@ impl Rbac<'_> {
             api_group: None,
         }]);
         let role_ref = |kind: &str| RoleRef {
-            api_group: "rbac.authorization.k8s.io".to_owned().into(),
+            api_group: "rbac.authorization.k8s.io".to_owned(),
             kind: kind.into(),
             name: name.into(),
         };

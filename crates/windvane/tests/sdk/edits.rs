@@ -52,6 +52,9 @@ async fn each_parent_sets_repairs_and_withdraws_only_its_own_fields() {
     is(&["second", "w"], &["app:1", "mesh:2"]).await;
 
     cluster.ready::<Widget>("w").await;
+    cluster.apply(widget("second", "rival:1")).await;
+    cluster.condition::<Widget>("second", "Stalled", "Conflict").await;
+    cluster.apply(widget("second", "")).await;
     cluster.ready::<Widget>("second").await;
     operator.restart();
     operator.has_passed::<Widget>("w", 1).await;
@@ -69,12 +72,11 @@ async fn each_parent_sets_repairs_and_withdraws_only_its_own_fields() {
 
 #[tokio::test]
 async fn an_edit_made_from_an_old_view_is_made_again_from_the_new() {
-    let (gate, attempts) = (Gate::default(), Counter::default());
-    let (cluster, operator) = start(script!(Editing, [gate, attempts], |_, cx| {
+    let gate = Gate::default();
+    let (cluster, operator) = start(script!(Editing, [gate], |_, cx| {
         cx.require::<Deployment>("theirs").await?;
         gate.pass().await;
         let copy = |deployment: &Deployment| {
-            attempts.add();
             Fields::new().label("copy", deployment.labels().get("source").map_or("none", |source| source))
         };
         let edited = cx.edit("theirs", copy).await?;

@@ -48,7 +48,7 @@ macro_rules! scriptable {
         );
 
         impl $name {
-            pub fn new(
+            pub fn operator(
                 body: impl for<'a> Fn(&'a $kind, &'a Context<$name>) -> windvane::futures::future::BoxFuture<'a, Result<Next>> + Send + Sync + 'static,
             ) -> impl Fn() -> Operator + Clone + Send + Sync + 'static {
                 let reconciler = Self(std::sync::Arc::new(body));
@@ -73,7 +73,7 @@ macro_rules! scriptable {
 macro_rules! script {
     ($reconciler:ident, [$($shared:ident),*], |$parent:pat_param, $cx:pat_param| $body:expr) => {{
         $(let $shared = $shared.clone();)*
-        $reconciler::new(move |$parent, $cx| {
+        $reconciler::operator(move |$parent, $cx| {
             $(let $shared = $shared.clone();)*
             Box::pin(async move { $body })
         })

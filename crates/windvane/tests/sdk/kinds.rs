@@ -47,7 +47,7 @@ struct GooseSpec {
     honk: String,
 }
 
-scriptable!(Generic for Widget: (owns(any("dynamic.windvane.dev")), edits(any("dynamic.windvane.dev"))));
+scriptable!(Generic for Widget: (owns(any("dynamic.windvane.dev")), edits(any("dynamic.windvane.dev")), deletes(any("dynamic.windvane.dev"))));
 
 #[tokio::test]
 async fn a_run_time_kind_is_applied_read_edited_and_pruned_even_after_a_restart() {
@@ -62,6 +62,9 @@ async fn a_run_time_kind_is_applied_read_edited_and_pruned_even_after_a_restart(
             .await?;
             if cx.get_dynamic(&kind, "theirs").await?.is_some() {
                 cx.edit_dynamic(&kind, "theirs", |_| Fields::new().set(["spec", "honk"], "edited")).await?;
+            }
+            if let Some(doomed) = cx.get_dynamic(&kind, "doomed").await? {
+                cx.delete_dynamic(&kind, &doomed).await?;
             }
             let all = cx.list_dynamic(&kind, Query::all()).await?;
             cx.status(|status| {
@@ -83,6 +86,9 @@ async fn a_run_time_kind_is_applied_read_edited_and_pruned_even_after_a_restart(
     noted(&cluster, r#""loud""edited""#).await;
     cluster.patch::<Goose>("ours", json!({"spec": {"honk": "drift"}})).await;
     cluster.until::<Goose>("ours", |goose| goose.spec.honk == "loud").await;
+
+    cluster.apply(Goose::new("doomed", GooseSpec { honk: "last".into() })).await;
+    cluster.gone::<Goose>("doomed").await;
 
     operator.kill();
     respec(&cluster, json!({"mode": ""})).await;

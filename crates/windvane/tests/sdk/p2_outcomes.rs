@@ -160,28 +160,56 @@ async fn blocked_threads_hold_up_nobody_and_their_objects_never_run_twice() {
 }
 
 #[tokio::test]
-async fn a_checkpoint_fails_on_an_old_view_yet_the_final_status_is_saved() {
-    let (gate, steps) = (Gate::default(), Counter::default());
-    let (cluster, operator) = start(script!(Maps, [gate, steps], |widget, cx| {
-        cx.status(|status| status.note.push_str(if widget.spec.mode.is_empty() { "old " } else { "new " }));
-        gate.pass().await;
-        cx.checkpoint().await?;
-        steps.add();
+async fn on_an_old_view_a_checkpoint_saves_nothing_but_the_end_of_a_pass_does() {
+    for (checkpoint, first) in [(true, "new"), (false, "old new")] {
+        let gate = Gate::default();
+        let (cluster, operator) = start(script!(Maps, [gate], |widget, cx| {
+            cx.status(|status| {
+                status.note.push_str(if widget.spec.mode.is_empty() { "old " } else { "new " })
+            });
+            gate.pass().await;
+            if checkpoint {
+                cx.checkpoint().await?;
+            }
+            Ok(Next::Done)
+        }))
+        .await;
+        gate.reached(&cluster).await;
+        respec(&cluster, json!({"mode": "changed"})).await;
+        let theirs = json!({"type": "Theirs", "status": "True", "reason": "R", "message": "", "lastTransitionTime": "2030-01-01T00:00:00Z"});
+        cluster.patch_status::<Widget>("w", json!({"conditions": [theirs]})).await;
+        gate.open();
+
+        let status = cluster.ready::<Widget>("w").await.status.unwrap();
+        assert!(status.note.starts_with(first), "{}", status.note);
+        assert!(status.condition("Theirs").is_some());
+        assert_eq!(matches!(operator.passes::<Widget>("w")[0], Ending::Failed(_)), checkpoint);
+    }
+}
+
+#[tokio::test]
+async fn more_hung_objects_than_may_run_at_once_hold_up_nobody() {
+    let cluster = TestCluster::new().await;
+    let operator = cluster.run(by_mode()).flags(["--concurrency=1", "--reconcile-timeout=36s"]).await;
+    cluster.apply(widget("hang", "hang")).await;
+    cluster.apply(widget("good", "")).await;
+    cluster.ready::<Widget>("good").await;
+    assert_eq!(operator.passes::<Widget>("hang"), []);
+}
+
+#[tokio::test]
+async fn the_context_may_be_used_while_the_status_is_being_changed() {
+    let (cluster, _operator) = start(script!(Maps, |widget, cx| {
+        cx.status(|_| cx.condition("Inner", true, "Fine", ""));
+        if widget.spec.mode == "nested" {
+            cx.status(|_| cx.status(|_| ()));
+        }
         Ok(Next::Done)
     }))
     .await;
-    gate.reached(&cluster).await;
-    respec(&cluster, json!({"mode": "changed"})).await;
-    let theirs = json!({"type": "Theirs", "status": "True", "reason": "R", "message": "", "lastTransitionTime": "2030-01-01T00:00:00Z"});
-    cluster.patch_status::<Widget>("w", json!({"conditions": [theirs]})).await;
-    gate.open();
-
-    let status = cluster.ready::<Widget>("w").await.status.unwrap();
-    assert!(status.note.starts_with("old new "), "{}", status.note);
-    assert!(status.condition("Theirs").is_some());
-    let passes = operator.passes::<Widget>("w");
-    assert!(matches!(&passes[0], Ending::Failed(message) if message.contains("changed during")));
-    assert!(steps.get() < gate.arrivals.get());
+    cluster.condition::<Widget>("w", "Inner", "Fine").await;
+    respec(&cluster, json!({"mode": "nested"})).await;
+    assert!(cluster.condition::<Widget>("w", "Reconciling", "Panicked").await.contains("inside `cx.status`"));
 }
 
 #[tokio::test]

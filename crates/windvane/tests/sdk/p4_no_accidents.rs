@@ -1,6 +1,9 @@
 //! Nothing is destroyed, or taken over, by accident.
 
-use windvane::{PARENT_ANNOTATION, REGENERATE_ANNOTATION};
+use windvane::{
+    PARENT_ANNOTATION, REGENERATE_ANNOTATION,
+    kube::{Api, api::DeleteParams},
+};
 
 use crate::fixture::*;
 
@@ -69,16 +72,21 @@ async fn only_a_prune_that_is_reached_deletes_and_only_this_parents_children() {
 }
 
 #[tokio::test]
-async fn a_pass_on_a_lagging_cache_prunes_nothing_that_is_wanted_again() {
-    for revive in ["spec", "input"] {
+async fn a_pass_on_a_lagging_cache_destroys_nothing_that_is_wanted_again() {
+    for (way, revive) in [("prune", "spec"), ("prune", "named"), ("prune", "listed"), ("delete", "named")] {
         let gate = Gate::default();
         let (cluster, operator) = start(script!(Maps, [gate], |widget, cx| {
-            if cx.get::<Secret>("wanted").await?.is_some() || widget.spec.mode.is_empty() {
-                cx.apply(config_map("precious", "1")).await?;
-            } else {
-                gate.pass().await;
+            let listed = cx.list::<Secret>(Query::all().label("listed", "yes")).await?;
+            if cx.get::<Secret>("named").await?.is_some() || !listed.is_empty() || widget.spec.mode.is_empty()
+            {
+                return cx.apply(config_map("precious", "1")).await.map(|_| Next::Done);
             }
-            cx.prune().await.map(|()| Next::Done)
+            gate.pass().await;
+            match cx.child::<ConfigMap>("precious").await? {
+                Some(child) if way == "delete" => cx.delete(&child).await?,
+                _ => cx.prune().await?,
+            }
+            Ok(Next::Done)
         }))
         .await;
         let uid = cluster.exists::<ConfigMap>("precious").await.uid();
@@ -88,13 +96,73 @@ async fn a_pass_on_a_lagging_cache_prunes_nothing_that_is_wanted_again() {
         operator.link().lag_watches();
         match revive {
             "spec" => respec(&cluster, json!({"mode": ""})).await,
-            _ => drop(cluster.apply(build::secret("wanted", [("a", "b")])).await),
+            name => drop(
+                cluster
+                    .try_apply::<Secret>(&json!({"metadata": {"name": name, "labels": {name: "yes"}}}))
+                    .await
+                    .unwrap(),
+            ),
         }
         gate.open();
+        let has_failed =
+            async || operator.passes::<Widget>("w").iter().any(|ending| matches!(ending, Ending::Failed(_)));
+        cluster.eventually("the stale pass to fail", has_failed).await;
+        operator.link().mend();
         cluster.ready::<Widget>("w").await;
-        assert_eq!(cluster.exists::<ConfigMap>("precious").await.uid(), uid, "{revive}");
-        assert!(operator.writes().iter().all(|write| write.method != "DELETE"), "{revive}");
+        assert_eq!(cluster.exists::<ConfigMap>("precious").await.uid(), uid, "{way} {revive}");
     }
+}
+
+#[tokio::test]
+async fn a_child_that_is_orphaned_on_purpose_is_not_claimed_back() {
+    let gate = Gate::default();
+    let (cluster, operator) = start(script!(Maps, [gate], |widget, cx| {
+        if widget.spec.mode == "slow" {
+            gate.pass().await;
+        }
+        cx.apply(config_map("kept", &widget.spec.mode)).await.map(|_| Next::Done)
+    }))
+    .await;
+    cluster.ready::<Widget>("w").await;
+    respec(&cluster, json!({"mode": "slow"})).await;
+    gate.reached(&cluster).await;
+    let widgets = Api::<Widget>::namespaced(cluster.client(), cluster.namespace());
+    widgets.delete("w", &DeleteParams::orphan()).await.unwrap();
+    cluster.gone::<Widget>("w").await;
+    let passes = operator.passes::<Widget>("w").len();
+    gate.open();
+    operator.has_passed::<Widget>("w", passes + 1).await;
+    assert_eq!(cluster.get::<ConfigMap>("kept").await.unwrap().owner_references(), []);
+}
+
+#[windvane::access(owns(Secret))]
+struct Library;
+
+scriptable!(Copying for Widget: (owns(ConfigMap), reads(Widget), uses(Library)));
+
+#[tokio::test]
+async fn neither_a_library_nor_a_pass_with_a_gap_in_its_list_can_prune() {
+    let (cluster, _operator) = start(script!(Copying, |widget, cx| {
+        if widget.spec.mode == "library" {
+            cx.using::<Library>().prune().await?;
+        }
+        if widget.name_any() == "w" {
+            for source in cx.list::<Widget>(Query::all()).await? {
+                cx.apply(config_map(&source.name_any(), "1")).await?;
+            }
+        }
+        cx.prune().await.map(|()| Next::Done)
+    }))
+    .await;
+    cluster.apply(widget("source", "")).await;
+    cluster.exists::<ConfigMap>("source").await;
+    cluster
+        .patch::<windvane::kube::core::PartialObjectMeta<Widget>>("source", json!({"spec": {"small": 300}}))
+        .await;
+    cluster.condition::<Widget>("w", "Stalled", "Undecodable").await;
+    respec(&cluster, json!({"mode": "library"})).await;
+    assert!(cluster.condition::<Widget>("w", "Stalled", "Invalid").await.contains("a library cannot prune"));
+    assert_eq!(names(&cluster).await, ["source", "w"]);
 }
 
 #[tokio::test]
@@ -239,6 +307,33 @@ async fn credentials_are_made_once_and_never_silently_anew_beside_data() {
         .await;
     cluster.ready::<Widget>("w").await;
     assert_eq!(password(&cluster).await.len(), 32);
+}
+
+#[tokio::test]
+async fn data_restored_from_a_backup_or_known_to_the_author_also_stops_new_credentials() {
+    let (cluster, _operator) = start(script!(Stateful, |widget, cx| {
+        let login = cx.credentials(widget.name_any()).password("password");
+        match widget.spec.mode.parse() {
+            Ok(in_use) => login.in_use(in_use).await?,
+            Err(_) => login.await?,
+        };
+        Ok(Next::Done)
+    }))
+    .await;
+    let identity = format!("test.windvane.dev/Widget/{}/restored", cluster.namespace());
+    let mut volume = build::volume_claim("data", "1Gi");
+    let marks = |pairs: [(&str, &str); 2]| {
+        Some(pairs.map(|(key, value)| (format!("windvane.dev/{key}"), value.to_owned())).into())
+    };
+    volume.metadata.labels = marks([("operator", "widgets"), ("parent-id", &names::digest(&identity))]);
+    volume.metadata.annotations = marks([("parent", &identity), ("retained", "true")]);
+    cluster.apply(volume).await;
+    for (name, mode) in [("restored", ""), ("external", "true")] {
+        cluster.apply(widget(name, mode)).await;
+        cluster.condition::<Widget>(name, "Stalled", "CredentialsLost").await;
+        cluster.apply(widget(name, "false")).await;
+        cluster.ready::<Widget>(name).await;
+    }
 }
 
 scriptable!(Deleting for Widget: (owns(ConfigMap), deletes(Deployment)));

@@ -107,6 +107,24 @@ async fn a_read_is_never_older_than_our_own_write_however_the_watches_lag() {
 }
 
 #[tokio::test]
+async fn a_fetch_sees_past_a_lagging_cache() {
+    let gate = Gate::default();
+    let (cluster, operator) = start(script!(Maps, [gate], |_, cx| {
+        cx.get::<Secret>("input").await?;
+        gate.pass().await;
+        let seen = [cx.get::<Secret>("input").await?.is_some(), cx.fetch::<Secret>("input").await?.is_some()];
+        cx.status(|status| status.note.push_str(&format!("{seen:?}")));
+        Ok(Next::Done)
+    }))
+    .await;
+    gate.reached(&cluster).await;
+    operator.link().lag_watches();
+    cluster.apply(build::secret("input", [("a", "b")])).await;
+    gate.open();
+    assert!(cluster.ready::<Widget>("w").await.status.unwrap().note.starts_with("[false, true]"));
+}
+
+#[tokio::test]
 async fn changes_inside_a_gap_of_the_watches_are_found() {
     let (cluster, operator) = start(script!(Maps, |widget, cx| {
         let input = cx.get::<Secret>("input").await?.is_some();

@@ -50,8 +50,11 @@ async fn an_edit_and_a_due_timer_overtake_the_start_up_backlog() {
     });
     let spy = Spy::default();
     let edits = spy.edits.clone();
-    let mut operator =
-        cluster.run(move || recording().task(spy.clone())).flags(["--concurrency=1"]).clock(&clock).await;
+    let mut operator = cluster
+        .run(move || recording().task(spy.clone()))
+        .flags(["--concurrency=1", "--reconcile-timeout=1h"])
+        .clock(&clock)
+        .await;
     let names: Vec<String> = (0..30).map(|n| format!("w{n}")).collect();
     for name in &names {
         cluster.apply(widget(name, "")).await;

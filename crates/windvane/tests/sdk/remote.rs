@@ -9,7 +9,10 @@ struct Tenant;
 
 scriptable!(Federating for Widget: (reads(Secret))
     async fn cleanup(&self, _: &Widget, cx: &Context<Self>) -> Result<Next> {
-        cx.remote::<Tenant>("tenant", "value").await?.prune().await.map(|()| Next::Done)
+        if cx.get::<Secret>("tenant").await?.is_some() {
+            cx.remote::<Tenant>("tenant", "value").await?.prune().await?;
+        }
+        Ok(Next::Done)
     }
 );
 
