@@ -16,11 +16,12 @@ pub(crate) struct Health {
 pub(crate) struct Sufferer {
     health: Health,
     topic: Option<String>,
+    is_unreachable: bool,
 }
 
 impl Health {
     pub fn sufferer(&self) -> Sufferer {
-        Sufferer { health: self.clone(), topic: None }
+        Sufferer { health: self.clone(), topic: None, is_unreachable: false }
     }
 }
 
@@ -31,7 +32,12 @@ impl Sufferer {
         if self.topic.as_ref() == Some(&topic) {
             return;
         }
+        // Any answer shows that the server is back, as one that has just started may refuse at first.
+        if self.is_unreachable {
+            self.recovered();
+        }
         self.leave();
+        self.is_unreachable = matches!(fault, Fault::Unreachable { .. });
         let mut topics = self.health.topics.lock();
         let count = topics.entry(topic.clone()).or_default();
         *count += 1;
