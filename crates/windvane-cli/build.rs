@@ -36,7 +36,8 @@ fn embed(root: &Path, path: &Path, table: &mut String) -> io::Result<()> {
         .map(|entry| Ok(path.join(entry?.file_name())))
         .collect::<io::Result<Vec<_>>>()?;
     names.retain(|name| {
-        root.join(name).is_dir() || name.extension().is_some_and(|extension| extension == "rs")
+        root.join(name).is_dir()
+            || name.extension().is_some_and(|extension| extension == "rs" || extension == "sh")
     });
     names.sort();
     names.iter().try_for_each(|name| embed(root, name, table))

@@ -1,11 +1,18 @@
 //! `windvane lab`.
 
-use std::{path::PathBuf, process::Command};
+use std::{
+    ffi::OsString,
+    os::unix::process::CommandExt,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
+use windvane_images::registry;
 use windvane_lab::{
-    LabOptions, Programs, Toolset,
+    Controls, Cut, LabOptions, Nodes, Programs, Toolset,
+    image::Image,
     named::{Address, NamedLab},
 };
 
@@ -15,19 +22,54 @@ const DEFAULT_LAB: &str = "default";
 
 #[derive(Subcommand)]
 pub(crate) enum LabCommand {
-    /// Start a control plane, which stays up until `lab down`
+    /// Start a cluster, which stays up until `lab down`
     Up(Up),
     /// Print the exports for KUBECONFIG and PATH: eval "$(windvane lab env)"
     Env(Which),
+    /// Run a program of this machine in the lab's network, where pods, Services and their names work
+    Exec {
+        #[command(flatten)]
+        which: Which,
+        /// The program and its arguments
+        #[arg(required = true, trailing_var_arg = true)]
+        command: Vec<OsString>,
+    },
+    /// Load an image into every node
+    Load {
+        #[command(flatten)]
+        which: Which,
+        /// An OCI archive (.tar), a stand-in's recipe (.toml), or the name of an image to pull
+        image: String,
+    },
+    /// Partition a node
+    Cut {
+        #[command(flatten)]
+        node: Node,
+        /// From the API server alone, not from everything
+        #[arg(long)]
+        api_server: bool,
+    },
+    /// End a node's partition
+    Heal(Node),
+    /// Cut a node's power, losing what its volumes had not synced
+    Kill(Node),
+    /// Restore a node's power
+    Start(Node),
     /// Stop a lab, and remove its data
     Down(Which),
     /// Download the lab's programs now, to work offline later
     Fetch {
-        /// `kubernetes` or `postgres` [default: both]
+        /// Of `kubernetes`, `kubernetes1.33`, `nodes` and `postgres`
+        #[arg(default_values = ["kubernetes", "postgres"])]
         toolsets: Vec<Toolset>,
         /// Install nothing: solve the packages afresh, and print a lock for this platform
         #[arg(long)]
         print_lock: bool,
+    },
+    /// Assemble a stand-in image, and print the path of its archive
+    Assemble {
+        /// Its recipe
+        recipe: PathBuf,
     },
     /// The process that holds a lab. `up` starts it.
     #[command(hide = true)]
@@ -42,13 +84,27 @@ pub(crate) struct Which {
 }
 
 #[derive(Args)]
+pub(crate) struct Node {
+    #[command(flatten)]
+    which: Which,
+    /// Such as `node-1`
+    node: String,
+}
+
+#[derive(Args)]
 pub(crate) struct Up {
     #[command(flatten)]
     which: Which,
-    /// Leave pods pending, instead of marking them as running and ready
+    /// How many real nodes to run. They need Linux and root
+    #[arg(long, default_value = "0", value_name = "N", value_parser = clap::value_parser!(u8).range(0..=i64::from(Nodes::MAX)))]
+    nodes: u8,
+    /// The version of Kubernetes [default: 1.34]
+    #[arg(long, value_parser = ["1.33", "1.34"], value_name = "VERSION")]
+    kubernetes: Option<String>,
+    /// With no nodes, leave pods pending, instead of marking them as running and ready
     #[arg(long)]
     pending_pods: bool,
-    /// Use etcd, kube-apiserver and kube-controller-manager from this folder, and download nothing
+    /// Use etcd and the Kubernetes servers from this folder
     #[arg(long, env = windvane_lab::BIN_VARIABLE, value_name = "FOLDER")]
     bin: Option<PathBuf>,
 }
@@ -68,13 +124,18 @@ impl LabCommand {
                 );
             }
             Self::Env(which) => {
-                let address = NamedLab::new(&which.lab)?.address()?;
-                let Address { kubeconfig, programs, .. } = address.with_context(|| {
-                    format!("lab `{}` is not up: run `windvane lab up{}`", which.lab, which.flag())
-                })?;
+                let Address { kubeconfig, programs, .. } = which.address()?;
                 println!("export KUBECONFIG={}", shlex::try_quote(&kubeconfig.to_string_lossy())?);
                 println!("export PATH={}:\"$PATH\"", shlex::try_quote(&programs.to_string_lossy())?);
             }
+            Self::Exec { which, command } => exec(&which, &command)?,
+            Self::Load { which, image } => load(&which.with_nodes()?, &image).await?,
+            Self::Cut { node: Node { which, node }, api_server } => {
+                which.with_nodes()?.cut(&node, if api_server { Cut::ApiServer } else { Cut::Everything })?;
+            }
+            Self::Heal(Node { which, node }) => which.with_nodes()?.heal(&node)?,
+            Self::Kill(Node { which, node }) => which.with_nodes()?.kill(&node)?,
+            Self::Start(Node { which, node }) => which.with_nodes()?.start(&node)?,
             Self::Down(Which { lab }) => {
                 let was_up = NamedLab::new(&lab)?.down()?;
                 eprintln!(
@@ -83,26 +144,58 @@ impl LabCommand {
                 );
             }
             Self::Fetch { toolsets, print_lock } => {
-                for &toolset in if toolsets.is_empty() { Toolset::ALL } else { &toolsets } {
+                for toolset in toolsets {
                     match print_lock {
                         true => print!("{}", windvane_conda::lock(toolset).await?),
                         false => drop(progress::programs(toolset).await?),
                     }
                 }
             }
-            Self::Hold(up) => {
-                let mut options = LabOptions::new(up.programs().await?);
-                options.mark_pods = !up.pending_pods;
-                NamedLab::new(&up.which.lab)?.hold(options)?;
-            }
+            Self::Assemble { recipe } => println!("{}", windvane_images::stand_in(&recipe).await?.display()),
+            Self::Hold(up) => NamedLab::new(&up.which.lab)?.hold(up.options().await?)?,
         }
         Ok(())
     }
 }
 
+fn exec(which: &Which, command: &[OsString]) -> Result<()> {
+    let (address, (program, arguments)) =
+        (which.address()?, command.split_first().context("name a program")?);
+    which.with_nodes()?.enter()?;
+    let mut path = address.programs.into_os_string();
+    path.extend([":".into(), std::env::var_os("PATH").unwrap_or_default()]);
+    let mut command = Command::new(program);
+    command.args(arguments).env("KUBECONFIG", address.kubeconfig).env("PATH", path);
+    // No proxy can be reached from in there.
+    Err(command.envs(["NO_PROXY", "no_proxy"].map(|name| (name, "*"))).exec())
+        .with_context(|| format!("cannot start {}", program.display()))
+}
+
+async fn load(lab: &Controls, image: &str) -> Result<()> {
+    let path = Path::new(image);
+    let names = if image.ends_with(".toml") {
+        eprintln!("Assembling {image}");
+        lab.load(&windvane_images::stand_in(path).await?)?
+    } else if path.is_file() || image.ends_with(".tar") {
+        progress::during(&format!("Loading {image}"), || lab.load(path))?
+    } else {
+        let name = registry::full_name(image)?;
+        eprintln!("Pulling {name}");
+        load_image(lab, &registry::pull(&name).await.with_context(|| format!("cannot pull {name}"))?, &name)?
+    };
+    names.iter().for_each(|name| println!("{name}"));
+    Ok(())
+}
+
+pub(crate) fn load_image(lab: &Controls, image: &Image, name: &str) -> Result<Vec<String>> {
+    let archive = tempfile::NamedTempFile::new()?.into_temp_path();
+    image.write_archive(&[name], &archive)?;
+    Ok(progress::during(&format!("Loading {name}"), || lab.load(&archive))?)
+}
+
 impl Up {
     pub fn with_defaults(which: Which) -> Self {
-        Self { which, pending_pods: false, bin: None }
+        Self { which, nodes: 0, kubernetes: None, pending_pods: false, bin: None }
     }
 
     /// Starts the lab unless it is up.
@@ -112,19 +205,39 @@ impl Up {
         if let Some(address) = lab.address()? {
             return Ok(address);
         }
+        // Downloads happen here, where their progress shows.
+        let options = self.options().await?;
         let mut holder = Command::new(std::env::current_exe()?);
-        holder.args(["lab", "hold", &format!("--lab={name}"), "--bin"]).arg(self.programs().await?.folder());
+        holder
+            .args(["lab", "hold", &format!("--lab={name}"), &format!("--nodes={}", self.nodes), "--bin"])
+            .arg(options.programs.folder());
         holder
             .args(self.pending_pods.then_some("--pending-pods"))
             .env("WINDVANE_HOME", windvane_lab::home()?);
+        if std::env::var_os(windvane_lab::BIN_VARIABLE).is_some() {
+            holder.env(windvane_lab::BIN_VARIABLE, options.programs.folder());
+        }
         Ok(progress::during(&format!("Starting lab `{name}`"), || lab.up(&mut holder))?)
     }
 
-    async fn programs(&self) -> Result<Programs> {
-        match &self.bin {
-            Some(folder) => Ok(Programs::in_folder(Toolset::Kubernetes, folder)?),
-            None => progress::programs(Toolset::Kubernetes).await,
+    async fn options(&self) -> Result<LabOptions> {
+        if self.nodes > 0 {
+            Nodes::check()?;
         }
+        let toolset = if self.kubernetes.as_deref() == Some("1.33") {
+            Toolset::Kubernetes1_33
+        } else {
+            Toolset::Kubernetes
+        };
+        let mut options = LabOptions::new(match &self.bin {
+            Some(folder) => Programs::in_folder(toolset, folder)?,
+            None => progress::programs(toolset).await?,
+        });
+        options.mark_pods = !self.pending_pods;
+        if self.nodes > 0 {
+            options.nodes = Some(Nodes::new(self.nodes, progress::programs(Toolset::Nodes).await?)?);
+        }
+        Ok(options)
     }
 }
 
@@ -132,6 +245,23 @@ impl Which {
     /// What a user types to reach this lab with kubectl.
     pub fn env_command(&self) -> String {
         format!("eval \"$(windvane lab env{})\"", self.flag())
+    }
+
+    /// The controls of a lab that must be up, and have nodes.
+    pub fn with_nodes(&self) -> Result<Controls> {
+        let controls = NamedLab::new(&self.lab)?
+            .address()?
+            .map(|address| address.controls())
+            .filter(Controls::has_nodes);
+        controls.with_context(|| {
+            format!("lab `{0}` is not up with nodes: run `windvane lab down{1}`, and `windvane lab up --nodes 1{1}`", self.lab, self.flag())
+        })
+    }
+
+    fn address(&self) -> Result<Address> {
+        NamedLab::new(&self.lab)?
+            .address()?
+            .with_context(|| format!("lab `{}` is not up: run `windvane lab up{}`", self.lab, self.flag()))
     }
 
     fn flag(&self) -> String {

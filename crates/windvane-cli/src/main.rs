@@ -1,5 +1,6 @@
 //! The `windvane` command. Each module is one command: arguments in, a library call, a rendering out.
 
+mod build;
 mod demo;
 mod lab;
 mod progress;
@@ -26,6 +27,8 @@ enum Command {
     Run(run::Run),
     /// Print the CRDs and the RBAC
     Manifests(run::PrintManifests),
+    /// Build the operator's image, with no Docker, for the lab, an archive or a registry
+    Build(build::BuildImage),
     /// A real local cluster
     #[command(subcommand)]
     Lab(lab::LabCommand),
@@ -39,6 +42,7 @@ async fn main() -> ExitCode {
         Command::Add(add) => add.run(),
         Command::Run(run) => run.run().await,
         Command::Manifests(manifests) => manifests.run(),
+        Command::Build(build) => build.run().await,
         Command::Lab(command) => command.run().await,
     };
     result.map_or_else(

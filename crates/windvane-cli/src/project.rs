@@ -29,19 +29,31 @@ pub(crate) fn current() -> Result<Package> {
 }
 
 #[derive(Args)]
-pub(crate) struct Build {
-    /// Build with optimisations
-    #[arg(long)]
-    release: bool,
+pub(crate) struct Program {
     /// Which of the crate's programs is the operator, if it has several
     #[arg(long, value_name = "NAME")]
     bin: Option<String>,
 }
 
+#[derive(Args)]
+pub(crate) struct Build {
+    /// Build with optimisations
+    #[arg(long)]
+    release: bool,
+    #[command(flatten)]
+    program: Program,
+}
+
 impl Build {
-    /// Builds the operator, with cargo's own progress, and returns the program.
+    /// Builds the operator for this machine.
     pub fn run(&self) -> Result<PathBuf> {
-        let package = current()?;
+        built(&mut self.program.cargo(&current()?, self.release)?)
+    }
+}
+
+impl Program {
+    /// The `cargo build` for it.
+    pub fn cargo(&self, package: &Package, release: bool) -> Result<Command> {
         let programs: Vec<&str> =
             package.targets.iter().filter(|target| target.is_bin()).map(|target| &*target.name).collect();
         let name = match (self.bin.as_deref().or(package.default_run.as_deref()), &programs[..]) {
@@ -51,16 +63,20 @@ impl Build {
         };
         let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
         cargo.args(["build", "--message-format=json-render-diagnostics", "--bin", name, "--manifest-path"]);
-        cargo.arg(&package.manifest_path).args(self.release.then_some("--release"));
-        let mut child = cargo.stdout(Stdio::piped()).spawn().context("cannot start cargo")?;
-        let messages =
-            Message::parse_stream(BufReader::new(child.stdout.take().context("cargo has no output")?));
-        let built = messages.filter_map(|message| match message {
-            Ok(Message::CompilerArtifact(artifact)) => artifact.executable,
-            _ => None,
-        });
-        let program = built.last();
-        ensure!(child.wait()?.success(), "the operator does not build");
-        Ok(program.context("cargo built no program")?.into())
+        cargo.arg(&package.manifest_path).args(release.then_some("--release"));
+        Ok(cargo)
     }
+}
+
+/// Runs that command, with cargo's own progress, and returns the program.
+pub(crate) fn built(cargo: &mut Command) -> Result<PathBuf> {
+    let mut child = cargo.stdout(Stdio::piped()).spawn().context("cannot start cargo")?;
+    let messages = Message::parse_stream(BufReader::new(child.stdout.take().context("cargo has no output")?));
+    let built = messages.filter_map(|message| match message {
+        Ok(Message::CompilerArtifact(artifact)) => artifact.executable,
+        _ => None,
+    });
+    let program = built.last();
+    ensure!(child.wait()?.success(), "the operator does not build");
+    Ok(program.context("cargo built no program")?.into())
 }

@@ -94,10 +94,8 @@ impl Run {
 
         let is_lab = self.kubeconfig.is_none() && self.context.is_none();
         let hint = is_lab.then(|| self.which.env_command());
-        let kubeconfig = match is_lab {
-            true => Some(Up::with_defaults(self.which).ensure().await?.kubeconfig),
-            false => self.kubeconfig,
-        };
+        let lab = if is_lab { Some(Up::with_defaults(self.which).ensure().await?) } else { None };
+        let kubeconfig = lab.as_ref().map(|lab| lab.kubeconfig.clone()).or(self.kubeconfig);
         let file = kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from)?;
         let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
         let mut config = Config::from_custom_kubeconfig(file, &options).await?;
@@ -120,7 +118,8 @@ impl Run {
         operator
             .envs(kubeconfig.iter().flat_map(|file| [("WINDVANE_KUBECONFIG", file), ("KUBECONFIG", file)]));
         operator.envs(self.context.map(|context| ("WINDVANE_CONTEXT", context))).envs(self.scope.variable());
-        if is_lab {
+        if let Some(lab) = lab {
+            lab.controls().enter()?;
             let others = ["NO_PROXY", "no_proxy"]
                 .into_iter()
                 .find_map(|name| std::env::var(name).ok())

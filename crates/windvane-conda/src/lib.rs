@@ -11,7 +11,7 @@ mod solve;
 use std::{
     fs::{self, File},
     io,
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
 use rattler::{
@@ -41,7 +41,7 @@ pub enum Error {
     Lock(String),
     /// Packages could not be chosen, downloaded or unpacked.
     #[error("cannot get {0} from conda-forge (offline, set {BIN_VARIABLE} to a folder of your own programs)")]
-    Fetch(Toolset, #[source] Box<dyn std::error::Error + Send + Sync>),
+    Fetch(String, #[source] Box<dyn std::error::Error + Send + Sync>),
 }
 
 /// Finds a toolset's programs, and installs them first if need be, with progress on a terminal.
@@ -62,18 +62,15 @@ pub async fn ensure(toolset: Toolset) -> Result<Programs, Error> {
         let platform = Subdir::current().ok_or(Error::Platform)?;
         let records = match lock::for_platform(toolset, platform) {
             Some(text) => lock::parse(text)?,
-            None => solve::solve(toolset, platform).await?,
+            None => solve::solve(&toolset.packages(), platform).await?,
         };
         let installed = lock::render(&records);
         // What an interrupted installation left is not to be trusted.
         fs::remove_dir_all(&prefix).map_err(|error| Error::Write(prefix.clone(), error))?;
-        Installer::new()
-            .with_download_client(client(toolset)?)
-            .with_package_cache(PackageCache::new(windvane_lab::home()?.join("packages")))
-            .with_reporter(IndicatifReporter::builder().clear_when_done(true).finish())
+        installer()?
             .install(&prefix, records)
             .await
-            .map_err(|error| Error::Fetch(toolset, error.into()))?;
+            .map_err(|error| Error::Fetch(toolset.to_string(), error.into()))?;
         fs::write(&receipt, installed).map_err(|error| Error::Write(receipt, error))?;
     }
     Ok(Programs::in_folder(toolset, prefix.join("bin"))?)
@@ -81,14 +78,28 @@ pub async fn ensure(toolset: Toolset) -> Result<Programs, Error> {
 
 /// Solves a toolset afresh for this platform, and returns the text of its lock.
 pub async fn lock(toolset: Toolset) -> Result<String, Error> {
-    Ok(lock::render(&solve::solve(toolset, Subdir::current().ok_or(Error::Platform)?).await?))
+    Ok(lock::render(&solve::solve(&toolset.packages(), Subdir::current().ok_or(Error::Platform)?).await?))
+}
+
+/// Installs packages into `folder`, made to work from `prefix` in an image.
+pub async fn install_for_image(packages: &[String], folder: &Path, prefix: &Path) -> Result<(), Error> {
+    let records = solve::solve(packages, Subdir::current().ok_or(Error::Platform)?).await?;
+    let installed = installer()?.with_alternative_target_prefix(prefix).install(folder, records).await;
+    installed.map(drop).map_err(|error| Error::Fetch(packages.join(", "), error.into()))
+}
+
+fn installer() -> Result<Installer, Error> {
+    Ok(Installer::new()
+        .with_download_client(client()?)
+        .with_package_cache(PackageCache::new(windvane_lab::home()?.join("packages")))
+        .with_reporter(IndicatifReporter::builder().clear_when_done(true).finish()))
 }
 
 fn channel() -> Channel {
     Channel::from_name("conda-forge", &ChannelConfig::default_with_root_dir(PathBuf::from("/")))
 }
 
-fn client(toolset: Toolset) -> Result<reqwest::Client, Error> {
+fn client() -> Result<reqwest::Client, Error> {
     const STALL: std::time::Duration = std::time::Duration::from_secs(120);
     // This fails only if a provider is installed already.
     #[allow(deprecated, reason = "kube uses ring, and a second provider beside it makes rustls panic")]
@@ -98,5 +109,5 @@ fn client(toolset: Toolset) -> Result<reqwest::Client, Error> {
         .connect_timeout(STALL)
         .read_timeout(STALL)
         .build()
-        .map_err(|error| Error::Fetch(toolset, error.into()))
+        .map_err(|error| Error::Fetch("anything".into(), error.into()))
 }

@@ -9,6 +9,10 @@ pub(crate) fn for_platform(toolset: Toolset, platform: Subdir) -> Option<&'stati
     match (toolset, platform) {
         (Toolset::Kubernetes, Subdir::Linux64) => Some(include_str!("../locks/kubernetes.linux-64.txt")),
         (Toolset::Postgres, Subdir::Linux64) => Some(include_str!("../locks/postgres.linux-64.txt")),
+        (Toolset::Kubernetes1_33, Subdir::Linux64) => {
+            Some(include_str!("../locks/kubernetes1.33.linux-64.txt"))
+        }
+        (Toolset::Nodes, Subdir::Linux64) => Some(include_str!("../locks/nodes.linux-64.txt")),
         _ => None,
     }
 }

@@ -3,6 +3,7 @@
 use std::{
     ffi::OsString,
     path::{Path, PathBuf},
+    process::Command,
 };
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -11,13 +12,21 @@ use serde_json::json;
 use crate::{
     LabOptions, Programs, Result,
     group::{Group, Process},
+    nodes::network::{HUB, SERVICES},
     pki::{Authority, IdentityFiles},
 };
 
+/// What the API server is called, from outside the lab and from its pods.
+const API_HOSTS: [&str; 5] =
+    ["127.0.0.1", HUB, "10.96.0.1", "kubernetes.default.svc", "kubernetes.default.svc.cluster.local"];
+
 pub(crate) struct ControlPlane {
-    pub etcd: Process,
-    pub api_server: Process,
     pub kubeconfig: PathBuf,
+    pub port: u16,
+    etcd: Process,
+    api_command: Command,
+    /// `None` while it is stopped on purpose.
+    api_server: Option<Process>,
 }
 
 impl ControlPlane {
@@ -34,41 +43,82 @@ impl ControlPlane {
 
         let authority = Authority::new("windvane-lab")?;
         let ca = group.write("ca.crt", authority.certificate())?;
-        let serving = authority.issue("kube-apiserver", None)?.write(group, "kube-apiserver")?;
+        let serving =
+            authority.issue_for(&API_HOSTS, "kube-apiserver", None)?.write(group, "kube-apiserver")?;
+        let to_kubelets =
+            authority.issue("kube-apiserver", Some("system:masters"))?.write(group, "kubelet-client")?;
         let accounts = rcgen::KeyPair::generate()?;
         let accounts_key = group.write("accounts.key", accounts.serialize_pem())?;
         let accounts_public = group.write("accounts.pub", accounts.public_key_pem())?;
-        let api_server = group.spawn(
-            "kube-apiserver",
-            programs
-                .command("kube-apiserver")
-                .args([
-                    flag("bind-address", "127.0.0.1"),
-                    flag("secure-port", api.to_string()),
-                    // Endpoints may not be loopback addresses, so the `kubernetes` Service gets none.
-                    flag("advertise-address", "127.0.0.1"),
-                    flag("endpoint-reconciler-type", "none"),
-                    flag("service-cluster-ip-range", "10.96.0.0/16"),
-                    // Without this, a webhook that names a Service is dialled at its cluster address,
-                    // which here would leave the machine.
-                    flag("enable-aggregator-routing", "true"),
-                    flag("authorization-mode", "RBAC"),
-                    flag("allow-privileged", "true"),
-                    flag("etcd-servers", &client),
-                    flag("etcd-cafile", &etcd_ca),
-                    flag("etcd-certfile", &etcd_identity.certificate),
-                    flag("etcd-keyfile", &etcd_identity.key),
-                    flag("client-ca-file", &ca),
-                    flag("tls-cert-file", &serving.certificate),
-                    flag("tls-private-key-file", &serving.key),
-                    flag("service-account-issuer", "https://kubernetes.default.svc"),
-                    flag("service-account-key-file", &accounts_public),
-                    flag("service-account-signing-key-file", &accounts_key),
-                ])
-                .args(&options.api_server_flags),
-        )?;
+        let mut api_command = programs.command("kube-apiserver");
+        api_command.args(match options.nodes {
+            // In the lab's own network, every address is the lab's.
+            Some(_) => [
+                "--bind-address=0.0.0.0".into(),
+                flag("advertise-address", HUB),
+                flag("endpoint-reconciler-type", "lease"),
+            ],
+            // Endpoints may not be loopback addresses, so the `kubernetes` Service gets none.
+            None => [
+                "--bind-address=127.0.0.1",
+                "--advertise-address=127.0.0.1",
+                "--endpoint-reconciler-type=none",
+            ]
+            .map(Into::into),
+        });
+        api_command.args([
+            flag("secure-port", api.to_string()),
+            flag("service-cluster-ip-range", SERVICES),
+            // Without this, a webhook that names a Service is dialled at its cluster address, which
+            // in a lab with no nodes would leave the machine.
+            flag("enable-aggregator-routing", "true"),
+            flag("authorization-mode", "RBAC"),
+            flag("allow-privileged", "true"),
+            flag("etcd-servers", &client),
+            flag("etcd-cafile", &etcd_ca),
+            flag("etcd-certfile", &etcd_identity.certificate),
+            flag("etcd-keyfile", &etcd_identity.key),
+            flag("client-ca-file", &ca),
+            flag("tls-cert-file", &serving.certificate),
+            flag("tls-private-key-file", &serving.key),
+            flag("kubelet-client-certificate", &to_kubelets.certificate),
+            flag("kubelet-client-key", &to_kubelets.key),
+            flag("kubelet-preferred-address-types", "InternalIP"),
+            flag("service-account-issuer", "https://kubernetes.default.svc"),
+            flag("service-account-key-file", &accounts_public),
+            flag("service-account-signing-key-file", &accounts_key),
+        ]);
+        api_command.args(&options.api_server_flags);
+
         let kubeconfig = group.write("kubeconfig", admin_kubeconfig(&authority, &url(api))?)?;
-        Ok(Self { etcd, api_server, kubeconfig })
+        if options.nodes.is_some() {
+            group
+                .write("inside.kubeconfig", admin_kubeconfig(&authority, &format!("https://{HUB}:{api}"))?)?;
+        }
+        let mut plane = Self { kubeconfig, port: api, etcd, api_command, api_server: None };
+        plane.start_api_server(group).map(|()| plane)
+    }
+
+    pub fn start_api_server(&mut self, group: &Group) -> Result<()> {
+        if self.api_server.is_none() {
+            self.api_server = Some(group.spawn("kube-apiserver", &mut self.api_command)?);
+        }
+        Ok(())
+    }
+
+    pub fn stop_api_server(&mut self) {
+        self.api_server = None;
+    }
+
+    pub fn wait_until(&mut self, mut ready: impl FnMut() -> bool) -> Result<()> {
+        self.api_server
+            .iter_mut()
+            .try_for_each(|server| server.wait_until(|| self.etcd.check().map(|()| ready())))
+    }
+
+    /// Fails if a server has crashed.
+    pub fn check(&mut self) -> Result<()> {
+        self.api_server.iter_mut().chain([&mut self.etcd]).try_for_each(Process::check)
     }
 }
 

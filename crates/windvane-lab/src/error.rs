@@ -62,6 +62,12 @@ pub enum Error {
     /// The lab's own kubeconfig could not be used.
     #[error("cannot connect to the lab: {0}")]
     Connect(String),
+    /// The machine lacks something that nodes need.
+    #[error("{0}")]
+    Unfit(String),
+    /// The lab could not do what was asked of it.
+    #[error("{0}")]
+    Refused(String),
     /// A lab's name is not usable as a file name.
     #[error("{0:?} cannot name a lab: use 1 to 63 letters, digits, `-` and `_`")]
     BadName(String),

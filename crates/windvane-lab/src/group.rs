@@ -26,7 +26,7 @@ use crate::{Error, Result, error::IoContext};
 
 /// SIGQUIT comes first because it lets PostgreSQL release its shared memory.
 const ANCHOR: &str = "trap '' QUIT; read -r _; kill -s QUIT 0; sleep 1; kill -s KILL 0";
-const SWEEPER: &str = r#"read -r _; rm -rf -- "$1""#;
+const SWEEPER: &str = include_str!("sweep.sh");
 
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(50);
@@ -79,6 +79,8 @@ impl Group {
             File::options().create(true).append(true).open(&log).doing(|| format!("open {}", log.display()))
         };
         let child = command
+            // All that a lab's programs talk to is in the lab.
+            .env("NO_PROXY", "*")
             .current_dir(&self.folder)
             .stdin(Stdio::null())
             .stdout(open()?)
@@ -111,6 +113,10 @@ impl Process {
     pub fn stop_with(mut self, signal: Signal) -> Self {
         self.stop = signal;
         self
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
     }
 
     /// Fails, with the end of its log, if the program has ended.

@@ -5,19 +5,31 @@
 
 use std::{
     fs::{self, File, TryLockError},
-    io::{BufRead, BufReader, Read, Write},
+    io::{self, BufRead, BufReader, Read, Write},
+    net::Shutdown,
+    os::{
+        fd::AsRawFd,
+        unix::net::{UnixListener, UnixStream},
+    },
     path::PathBuf,
     process::{Command, Stdio},
+    sync::Arc,
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use serde_json::json;
+use serde::{Deserialize, Serialize};
 
-use crate::{Error, Lab, LabOptions, Result, error::IoContext, home};
+use crate::{
+    Controls, Error, Lab, LabOptions, Result,
+    controls::{NO_NODES, Order},
+    error::IoContext,
+    home,
+};
 
 const READY: &str = "ready\n";
 const POLL: Duration = Duration::from_millis(100);
+const SWEEP_TIME: Duration = Duration::from_secs(10);
 const MAX_NAME: usize = 63;
 
 /// A lab's name, and the files that go with it.
@@ -28,13 +40,54 @@ pub struct NamedLab {
 }
 
 /// How to reach a named lab that is up.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Address {
     /// The admin's kubeconfig file.
     pub kubeconfig: PathBuf,
     /// The folder with its programs, kubectl among them.
     pub programs: PathBuf,
+    namespaces: Option<PathBuf>,
+}
+
+impl Address {
+    /// Its faults, images and network. Only a lab with nodes takes orders from another process.
+    pub fn controls(&self) -> Controls {
+        let (address, namespaces) = (self.clone(), self.namespaces.clone());
+        let courier = move |order: Order| match address.namespaces {
+            Some(_) => {
+                address.ask(&order).unwrap_or_else(|error| Err(format!("the lab does not answer: {error}")))
+            }
+            None => Err(NO_NODES.to_owned()),
+        };
+        Controls { courier: Arc::new(courier), namespaces }
+    }
+
+    fn ask(&self, order: &Order) -> io::Result<Result<Vec<String>, String>> {
+        let stream = self.with_socket(UnixStream::connect)?;
+        serde_json::to_writer(&stream, order)?;
+        stream.shutdown(Shutdown::Write)?;
+        Ok(serde_json::from_reader(BufReader::new(stream))?)
+    }
+
+    /// Takes orders, one at a time, for as long as the process lives.
+    fn listen(&self, controls: Controls) -> io::Result<()> {
+        let listener = self.with_socket(UnixListener::bind)?;
+        thread::spawn(move || {
+            for stream in listener.incoming().flatten() {
+                let answer =
+                    serde_json::from_reader(BufReader::new(&stream)).map(|order| (controls.courier)(order));
+                let _ = answer.and_then(|answer| serde_json::to_writer(&stream, &answer));
+            }
+        });
+        Ok(())
+    }
+
+    /// A socket's path ends at 108 bytes, so it is reached through its open folder.
+    fn with_socket<T>(&self, open: impl FnOnce(String) -> io::Result<T>) -> io::Result<T> {
+        let folder = File::open(self.kubeconfig.with_file_name(""))?;
+        open(format!("/proc/self/fd/{}/orders", folder.as_raw_fd()))
+    }
 }
 
 impl NamedLab {
@@ -60,7 +113,7 @@ impl NamedLab {
             return Ok(address);
         }
         let starting = || "start the lab's process".to_owned();
-        let (reader, writer) = std::io::pipe().doing(starting)?;
+        let (reader, writer) = io::pipe().doing(starting)?;
         holder
             .current_dir("/")
             .stdin(Stdio::null())
@@ -85,17 +138,23 @@ impl NamedLab {
     pub fn hold(&self, mut options: LabOptions) -> Result<()> {
         // This fails only for a process that already leads its group.
         let _ = rustix::process::setsid();
-        let mut record = self.open("json")?;
+        let record = self.open("json")?;
         record.lock().and_then(|()| record.set_len(0)).doing(|| self.describe("lock"))?;
         self.clear_data()?;
         options.parent = self.data();
         fs::create_dir(self.data()).doing(|| self.describe("make a folder for"))?;
         let programs = options.programs.folder().to_owned();
         let lab = Lab::start(options)?;
-        let address = json!([lab.kubeconfig().to_string_lossy(), programs.to_string_lossy()]);
-        record.write_all(address.to_string().as_bytes()).doing(|| self.describe("record"))?;
+        let address =
+            Address { kubeconfig: lab.kubeconfig().to_owned(), programs, namespaces: lab.namespaces.clone() };
+        if address.namespaces.is_some() {
+            address.listen(Controls::clone(&lab)).doing(|| self.describe("take orders for"))?;
+        }
+        serde_json::to_writer(&record, &address)
+            .map_err(io::Error::from)
+            .doing(|| self.describe("record"))?;
         // If nobody is listening any more, the lab is up all the same.
-        let _ = std::io::stdout().write_all(READY.as_bytes());
+        let _ = io::stdout().write_all(READY.as_bytes());
 
         // Removing the kubeconfig is the request to stop, so clearing the cache folder stops it too.
         while lab.kubeconfig().exists() {
@@ -108,7 +167,16 @@ impl NamedLab {
     /// Stops the lab and removes its data. Returns whether it was up.
     pub fn down(&self) -> Result<bool> {
         let _turn = self.take_turn()?;
-        let Some(address) = self.read_record()? else { return self.clear_data().map(|()| false) };
+        let Some(address) = self.read_record()? else {
+            // After a crash, the sweeper may still be at work, and it removes the lab's folder last.
+            let deadline = Instant::now() + SWEEP_TIME;
+            while fs::read_dir(self.data()).is_ok_and(|mut left| left.next().is_some())
+                && Instant::now() < deadline
+            {
+                thread::sleep(POLL);
+            }
+            return self.clear_data().map(|()| false);
+        };
         fs::remove_file(&address.kubeconfig).doing(|| self.describe("stop"))?;
         self.open("json")?.lock_shared().doing(|| self.describe("wait for"))?;
         Ok(true)
@@ -121,7 +189,7 @@ impl NamedLab {
     /// A lab clears up after itself however it ends, but not if the whole machine goes down.
     fn clear_data(&self) -> Result<()> {
         match fs::remove_dir_all(self.data()) {
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             removed => removed.doing(|| self.describe("remove the data of")),
         }
     }
@@ -134,10 +202,8 @@ impl NamedLab {
                 Err(TryLockError::Error(cause)) => return Err(cause).doing(|| self.describe("check")),
                 Err(TryLockError::WouldBlock) => {}
             }
-            match serde_json::from_reader::<_, [PathBuf; 2]>(record) {
-                Ok([kubeconfig, programs]) if kubeconfig.exists() => {
-                    return Ok(Some(Address { kubeconfig, programs }));
-                }
+            match serde_json::from_reader::<_, Address>(record) {
+                Ok(address) if address.kubeconfig.exists() => return Ok(Some(address)),
                 // Still starting or stopping, for a command that was interrupted.
                 _ => thread::sleep(POLL),
             }

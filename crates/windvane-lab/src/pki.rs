@@ -40,7 +40,11 @@ impl Authority {
 
     /// Issues a certificate that serves 127.0.0.1, and that names `user` when shown by a client.
     pub fn issue(&self, user: &str, group: Option<&str>) -> Result<Identity> {
-        let mut params = CertificateParams::new(["127.0.0.1".to_owned()])?;
+        self.issue_for(&["127.0.0.1"], user, group)
+    }
+
+    pub fn issue_for(&self, hosts: &[&str], user: &str, group: Option<&str>) -> Result<Identity> {
+        let mut params = CertificateParams::new(hosts.iter().map(ToString::to_string).collect::<Vec<_>>())?;
         params.distinguished_name = subject(user, group);
         params.use_authority_key_identifier_extension = true;
         params.extended_key_usages =

@@ -28,20 +28,26 @@ pub fn home() -> Result<PathBuf> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Toolset {
-    /// etcd, the Kubernetes servers and kubectl.
+    /// etcd, and the servers and kubectl of Kubernetes 1.34.
     Kubernetes,
+    /// The same for Kubernetes 1.33.
+    Kubernetes1_33,
+    /// What nodes need besides: runc, the CNI plugins and CoreDNS.
+    Nodes,
     /// The PostgreSQL server and its clients.
     Postgres,
 }
 
 impl Toolset {
     /// Every toolset.
-    pub const ALL: &[Toolset] = &[Toolset::Kubernetes, Toolset::Postgres];
+    pub const ALL: &[Toolset] = &[Self::Kubernetes, Self::Kubernetes1_33, Self::Nodes, Self::Postgres];
 
     /// The version of its main program.
     pub fn version(self) -> &'static str {
         match self {
             Self::Kubernetes => "1.34.3",
+            Self::Kubernetes1_33 => "1.33.4",
+            Self::Nodes => "1.4.1",
             Self::Postgres => "18.6",
         }
     }
@@ -50,7 +56,10 @@ impl Toolset {
     pub fn packages(self) -> Vec<String> {
         let version = self.version();
         match self {
-            Self::Kubernetes => vec![
+            Self::Nodes => {
+                vec![format!("runc=={version}"), "cni-plugins>=1.3".into(), "coredns>=1.8.4".into()]
+            }
+            Self::Kubernetes | Self::Kubernetes1_33 => vec![
                 format!("kubernetes-server=={version}"),
                 format!("kubernetes-client=={version}"),
                 "etcd>=3.4.16,<4".to_owned(),
@@ -71,7 +80,8 @@ impl Toolset {
 
     fn required(self) -> &'static [&'static str] {
         match self {
-            Self::Kubernetes => &["etcd", "kube-apiserver", "kube-controller-manager"],
+            Self::Nodes => &["runc", "coredns", "../lib/cni/ptp"],
+            Self::Kubernetes | Self::Kubernetes1_33 => &["etcd", "kube-apiserver", "kube-controller-manager"],
             Self::Postgres => &["initdb", "postgres", "pg_isready"],
         }
     }
@@ -81,6 +91,8 @@ impl fmt::Display for Toolset {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Kubernetes => "kubernetes",
+            Self::Kubernetes1_33 => "kubernetes1.33",
+            Self::Nodes => "nodes",
             Self::Postgres => "postgres",
         })
     }
@@ -150,8 +162,8 @@ impl Programs {
     }
 }
 
-/// The command that cargo built beside this test, as in Windvane's own checkout, or the installed one.
-fn windvane_command() -> Option<PathBuf> {
+/// The `windvane` that cargo built beside this test, as in Windvane's own checkout, or the installed one.
+pub fn windvane_command() -> Option<PathBuf> {
     let built = env::current_exe().ok().and_then(|test| Some(test.parent()?.parent()?.join("windvane")));
     built.filter(|path| path.is_file()).or_else(|| which::which("windvane").ok())
 }

@@ -17,7 +17,7 @@ use windvane::{
         core::ObjectMeta,
     },
 };
-use windvane_lab::{HOLD_PODS_LABEL, Lab, LabOptions, Programs, Toolset};
+use windvane_lab::{Controls, HOLD_PODS_LABEL, Lab, LabOptions, Programs, Toolset};
 
 use crate::running::Trace;
 
@@ -34,6 +34,9 @@ static SHARED: LazyLock<windvane_lab::Result<Lab>> =
 pub struct TestCluster {
     kubeconfig: PathBuf,
     config: Config,
+    pub(crate) controls: Controls,
+    /// With nodes, this test's turn at them.
+    pub(crate) turn: Option<tokio::sync::MutexGuard<'static, ()>>,
     pub(crate) client: Client,
     pub(crate) namespace: String,
     /// What to print if the test fails.
@@ -54,6 +57,8 @@ impl TestCluster {
         let client = Client::try_from(config.clone()).expect("the lab's settings make a client");
         let cluster = Self {
             kubeconfig: lab.kubeconfig().to_owned(),
+            controls: Controls::clone(lab),
+            turn: None,
             config,
             client,
             namespace,

@@ -106,8 +106,14 @@ impl Launch<'_> {
         config.default_retry = false;
 
         let namespace = cluster.namespace.clone();
-        let recipe =
-            Recipe { operator: self.operator, flags: self.flags, clock: self.clock, config, namespace };
+        let recipe = Recipe {
+            operator: self.operator,
+            flags: self.flags,
+            clock: self.clock,
+            config,
+            namespace,
+            lab: cluster.controls.clone(),
+        };
         let running = RunningOperator::start(recipe, manifests);
         cluster.traces.lock().push(running.trace.clone());
         running

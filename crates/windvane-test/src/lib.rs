@@ -18,6 +18,7 @@
 //! [`TestCluster`] is a namespace in it, and each [`RunningOperator`] has its own threads, service
 //! account and generated roles, and reaches the server through a [`Link`] that records its requests.
 //!
+//! [`TestCluster::with_nodes`] has real pods, volumes and faults.
 //! A [`Trial`] runs one reconcile with no cluster at all.
 //!
 //! Everything here panics instead of returning errors, and waits for conditions, with a deadline. A
@@ -26,6 +27,7 @@
 mod cluster;
 mod launch;
 mod link;
+mod nodes;
 mod running;
 mod trial;
 mod wait;
@@ -33,9 +35,11 @@ mod wait;
 pub use cluster::TestCluster;
 pub use launch::Launch;
 pub use link::{Link, Request};
+pub use nodes::nodes_can_run;
 pub use running::RunningOperator;
 pub use trial::{Trial, Verdict};
 pub use windvane::{Clock, Ending, serde_json::json};
+pub use windvane_lab::{BUSYBOX_IMAGE, Cut};
 
 /// Compiles the Rust in the manual.
 #[cfg(doctest)]

@@ -9,6 +9,7 @@ use windvane::{
     Clock, Ending, Key, Kind, Manifests, Object, Operator,
     kube::{Client, Config},
 };
+use windvane_lab::Controls;
 
 use crate::{Link, Request, cluster::expect, wait::poll};
 
@@ -29,6 +30,7 @@ pub(crate) struct Recipe {
     pub clock: Clock,
     pub config: Config,
     pub namespace: String,
+    pub lab: Controls,
 }
 
 /// What it has done.
@@ -77,10 +79,14 @@ impl RunningOperator {
                 }
             });
         let logger = expect("set up the log", operator.logger(pen.clone()));
+        let lab = recipe.lab.clone();
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(2)
             .enable_all()
-            .on_thread_start(move || LOGGER.set(Some(dispatcher::set_default(&logger))))
+            .on_thread_start(move || {
+                LOGGER.set(Some(dispatcher::set_default(&logger)));
+                expect("give the operator the lab's network", lab.enter());
+            })
             .on_thread_stop(|| LOGGER.set(None))
             .build();
         let runtime = expect("start a runtime", runtime);

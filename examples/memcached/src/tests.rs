@@ -1,3 +1,6 @@
+use std::collections::HashSet;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use windvane::kube::{
     Api,
     api::{Patch, PatchParams},
@@ -34,6 +37,25 @@ async fn it_is_ready_when_its_pods_are_and_scales_and_leaves_nothing() {
     cluster.delete::<Memcached>("sessions").await;
     cluster.gone::<Deployment>("sessions").await;
     cluster.gone::<Service>("sessions").await;
+}
+
+#[tokio::test]
+async fn on_real_nodes_a_client_stores_and_reads_a_key_through_the_service() {
+    let Some(cluster) = TestCluster::with_nodes().await else { return };
+    cluster.load_stand_in(concat!(env!("CARGO_MANIFEST_DIR"), "/images/memcached.toml"));
+    let _operator = cluster.run(operator).await;
+    cluster.apply_yaml::<Memcached>(SAMPLE).await;
+    cluster.ready::<Memcached>("sessions").await;
+    let nodes: HashSet<_> =
+        cluster.list::<Pod>().await.into_iter().map(|pod| pod.spec.unwrap().node_name).collect();
+    assert_eq!(nodes.len(), 3);
+
+    let service = format!("sessions.{}.svc.cluster.local:11211", cluster.namespace());
+    let mut memcached = cluster.connect(&service).await;
+    memcached.write_all(b"set colour 0 0 4\r\nblue\r\nget colour\r\nquit\r\n").await.unwrap();
+    let mut answers = String::new();
+    memcached.read_to_string(&mut answers).await.unwrap();
+    assert_eq!(answers, "STORED\r\nVALUE colour 0 4\r\nblue\r\nEND\r\n");
 }
 
 #[tokio::test]

@@ -82,6 +82,7 @@ impl New {
         plan.add("Cargo.toml", template!("Cargo.toml"));
         plan.add("Cargo.lock", sdk::lock());
         plan.add(".gitignore", "/target\n");
+        plan.add("Dockerfile", template!("Dockerfile"));
         plan.add("README.md", template!("README.md"));
         plan.add("src/main.rs", template!("main.rs"));
         plan.add_kind();

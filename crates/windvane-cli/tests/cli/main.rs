@@ -3,6 +3,8 @@
 #![allow(clippy::unwrap_used, reason = "clippy's exemption for tests does not reach their helpers")]
 
 mod demo;
+mod images;
 mod lab;
+mod nodes;
 mod scaffold;
 mod user;

@@ -5,7 +5,7 @@ use rustix::process::Signal;
 use crate::user::{Background, User, eventually};
 
 /// The projects share a target folder, and all are called `shop`.
-static BUILDING: Mutex<()> = Mutex::new(());
+pub static BUILDING: Mutex<()> = Mutex::new(());
 
 /// `cargo test && windvane run` in the project `shop`, with its samples.
 fn test_and_run(user: &User, tests: usize) {

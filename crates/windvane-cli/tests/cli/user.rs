@@ -11,9 +11,9 @@ use std::{
 
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
-use windvane_lab::{Programs, Toolset};
+use windvane_lab::{Nodes, Programs, Toolset};
 
-const DEADLINE: Duration = Duration::from_secs(600);
+const DEADLINE: Duration = Duration::from_secs(300);
 
 pub struct User {
     folder: TempDir,
@@ -29,7 +29,10 @@ impl User {
         for name in ["home", "tmp"] {
             fs::create_dir(folder.path().join(name)).unwrap();
         }
-        for &toolset in Toolset::ALL {
+        let for_nodes = Nodes::check().is_ok().then_some([Toolset::Kubernetes1_33, Toolset::Nodes]);
+        for toolset in
+            [Toolset::Kubernetes, Toolset::Postgres].into_iter().chain(for_nodes.into_iter().flatten())
+        {
             Programs::obtain(toolset).unwrap();
         }
         std::os::unix::fs::symlink(
@@ -89,6 +92,13 @@ impl User {
     pub fn wait_for_nothing_left(&self) {
         eventually("the processes to end", || self.processes().is_empty());
         assert_eq!(fs::read_dir(self.path("tmp")).unwrap().count(), 0);
+    }
+}
+
+impl Drop for User {
+    /// A test that has failed may have left a lab up.
+    fn drop(&mut self) {
+        let _ = self.shell("windvane lab down; windvane lab down --lab other").output();
     }
 }
 

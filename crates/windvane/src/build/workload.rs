@@ -6,6 +6,7 @@ use k8s_openapi::{
         batch::v1::{Job, JobSpec},
         core::v1::{
             PodSecurityContext, PodSpec, PodTemplateSpec, SeccompProfile, Service, ServicePort, ServiceSpec,
+            TopologySpreadConstraint,
         },
     },
     apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString},
@@ -17,7 +18,8 @@ use crate::{Object, names};
 
 /// A set of like pods that belongs to a parent, and the objects that run and expose it.
 ///
-/// The pods pass the `restricted` Pod Security level, and get no service account token. All the
+/// The pods pass the `restricted` Pod Security level, get no service account token, and spread over
+/// nodes and zones where they can. All the
 /// objects have one name, [`names::child`] of the parent and the component.
 #[derive(Clone, Debug)]
 #[must_use]
@@ -40,9 +42,26 @@ impl Workload {
             seccomp_profile: Some(SeccompProfile { type_: "RuntimeDefault".into(), localhost_profile: None }),
             ..PodSecurityContext::default()
         });
-        let pod =
-            PodSpec { security_context, automount_service_account_token: Some(false), ..PodSpec::default() };
-        Self { name: names::child(&instance, component), labels: labels.into(), replicas: None, pod }
+        let labels = BTreeMap::from(labels);
+        let spread = |key: &str| TopologySpreadConstraint {
+            topology_key: key.into(),
+            max_skew: 1,
+            when_unsatisfiable: "ScheduleAnyway".into(),
+            label_selector: Some(LabelSelector {
+                match_labels: Some(labels.clone()),
+                match_expressions: None,
+            }),
+            ..TopologySpreadConstraint::default()
+        };
+        let topology_spread_constraints =
+            Some(["kubernetes.io/hostname", "topology.kubernetes.io/zone"].map(spread).into());
+        let pod = PodSpec {
+            security_context,
+            topology_spread_constraints,
+            automount_service_account_token: Some(false),
+            ..PodSpec::default()
+        };
+        Self { name: names::child(&instance, component), labels, replicas: None, pod }
     }
 
     /// Adds a container: a [`Process`], or a plain `Container`.
