@@ -124,7 +124,10 @@ impl Run {
                 .into_iter()
                 .find_map(|name| std::env::var(name).ok())
                 .unwrap_or_default();
-            operator.env("NO_PROXY", format!("127.0.0.1,{others}"));
+            // From a lab's own network, no proxy can be reached at all.
+            let direct =
+                if lab.controls().has_nodes() { "*".to_owned() } else { format!("127.0.0.1,{others}") };
+            operator.env("NO_PROXY", &direct).env("no_proxy", direct);
         }
         Err(operator.args(self.flags).exec()).context("cannot start the operator")
     }

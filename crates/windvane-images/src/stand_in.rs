@@ -69,7 +69,12 @@ pub async fn stand_in(file: &Path) -> Result<PathBuf> {
     // The cache's key is all that goes in: the recipe, this machine's files, and the Go sources.
     let mut inputs = image.clone();
     inputs.add_file("recipe", format!("{} {text}", env!("CARGO_PKG_VERSION")), false);
-    recipe.go.iter().try_for_each(|(path, folder)| inputs.add_tree(path, &beside.join(folder), &|_| true))?;
+    for (path, folder) in &recipe.go {
+        let package = beside.join(folder);
+        let module = package.ancestors().find(|folder| folder.join("go.mod").exists());
+        let module = module.ok_or_else(|| unfit(&format_args!("{} is in no Go module", folder.display())))?;
+        inputs.add_tree(path, module, &|source| !source.ends_with(".git") && !source.ends_with("target"))?;
+    }
     let cache = windvane_lab::home()?.join("images");
     let archive = cache.join(format!("{}.tar", digest(&inputs.build(false)?.manifest).replace(':', "-")));
     if archive.exists() {

@@ -92,6 +92,18 @@ impl Group {
     }
 }
 
+/// Does the sweeper's work for a group whose sweeper died with it.
+pub(crate) fn sweep(folder: &Path) -> std::io::Result<()> {
+    let mut sweeper = Command::new("/bin/sh");
+    sweeper
+        .args(["-c", SWEEPER, "windvane-lab"])
+        .arg(folder)
+        .stdin(Stdio::null())
+        .stderr(Stdio::null())
+        .status()
+        .map(drop)
+}
+
 impl Drop for Group {
     fn drop(&mut self) {
         // The anchor is not yet reaped, so its id still names this group and no other.

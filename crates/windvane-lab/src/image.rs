@@ -1,7 +1,7 @@
 //! OCI images, made with no Docker. The same files always give the same bytes.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fs::{self, File},
     io::{self, BufWriter, Write},
     os::unix::fs::PermissionsExt,
@@ -219,6 +219,37 @@ impl Image {
         };
         write().doing(|| format!("write {}", path.display()))
     }
+}
+
+/// The names that an OCI or Docker archive gives its images.
+pub(crate) fn names_in(archive: &Path) -> io::Result<Vec<String>> {
+    let mut names = BTreeSet::new();
+    for entry in tar::Archive::new(File::open(archive)?).entries_with_seek()? {
+        let entry = entry?;
+        if entry.path()?.ends_with("index.json") || entry.path()?.ends_with("manifest.json") {
+            let index: Value = serde_json::from_reader(entry)?;
+            let oci = index["manifests"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .map(|image| &image["annotations"])
+                .filter_map(|notes| {
+                    // The standard annotation is often a bare tag, which names nothing that a pod could ask for.
+                    let standard = notes["org.opencontainers.image.ref.name"]
+                        .as_str()
+                        .filter(|name| name.contains(['/', ':']));
+                    notes["io.containerd.image.name"].as_str().or(standard)
+                });
+            let docker = index
+                .as_array()
+                .into_iter()
+                .flatten()
+                .flat_map(|image| image["RepoTags"].as_array())
+                .flatten();
+            names.extend(oci.chain(docker.filter_map(Value::as_str)).map(str::to_owned));
+        }
+    }
+    Ok(names.into_iter().collect())
 }
 
 fn descriptor(media_type: &str, content: &[u8]) -> Value {

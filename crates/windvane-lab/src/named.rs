@@ -15,7 +15,7 @@ use std::{
     process::{Command, Stdio},
     sync::Arc,
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use serde::{Deserialize, Serialize};
@@ -24,12 +24,11 @@ use crate::{
     Controls, Error, Lab, LabOptions, Result,
     controls::{NO_NODES, Order},
     error::IoContext,
-    home,
+    group, home,
 };
 
 const READY: &str = "ready\n";
 const POLL: Duration = Duration::from_millis(100);
-const SWEEP_TIME: Duration = Duration::from_secs(10);
 const MAX_NAME: usize = 63;
 
 /// A lab's name, and the files that go with it.
@@ -167,28 +166,23 @@ impl NamedLab {
     /// Stops the lab and removes its data. Returns whether it was up.
     pub fn down(&self) -> Result<bool> {
         let _turn = self.take_turn()?;
-        let Some(address) = self.read_record()? else {
-            // After a crash, the sweeper may still be at work, and it removes the lab's folder last.
-            let deadline = Instant::now() + SWEEP_TIME;
-            while fs::read_dir(self.data()).is_ok_and(|mut left| left.next().is_some())
-                && Instant::now() < deadline
-            {
-                thread::sleep(POLL);
-            }
-            return self.clear_data().map(|()| false);
-        };
-        fs::remove_file(&address.kubeconfig).doing(|| self.describe("stop"))?;
-        self.open("json")?.lock_shared().doing(|| self.describe("wait for"))?;
-        Ok(true)
+        let address = self.read_record()?;
+        if let Some(address) = &address {
+            fs::remove_file(&address.kubeconfig).doing(|| self.describe("stop"))?;
+            self.open("json")?.lock_shared().doing(|| self.describe("wait for"))?;
+        }
+        self.clear_data().map(|()| address.is_some())
     }
 
     fn data(&self) -> PathBuf {
         self.folder.join(&self.name)
     }
 
-    /// A lab clears up after itself however it ends, but not if the whole machine goes down.
+    /// A lab clears up after itself however it ends, but takes a moment over it after a crash, and
+    /// cannot if all its processes are killed at once.
     fn clear_data(&self) -> Result<()> {
-        match fs::remove_dir_all(self.data()) {
+        let sweep_all = || fs::read_dir(self.data())?.try_for_each(|left| group::sweep(&left?.path()));
+        match sweep_all().and_then(|()| fs::remove_dir_all(self.data())) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             removed => removed.doing(|| self.describe("remove the data of")),
         }

@@ -6,9 +6,10 @@ use std::{
 };
 
 use windvane::{k8s_openapi::api::core::v1::ServiceAccount, prelude::*};
-use windvane_test::{TestCluster, json, nodes_can_run};
+use windvane_test::{json, nodes_can_run};
 
 use crate::{
+    nodes::{UNTOUCHED, with_nodes},
     scaffold::BUILDING,
     user::{Background, User, eventually},
 };
@@ -35,6 +36,7 @@ fn an_operators_image_is_reproducible_and_reaches_an_archive_a_registry_and_the_
     if !nodes_can_run() {
         return;
     }
+    std::sync::LazyLock::force(&UNTOUCHED);
     let (user, _turn) = (User::new(), BUILDING.lock());
     let build = |flags: &str| {
         format!("cd shop; DOCKER_CONFIG=$PWD/../docker PATH=$PWD/..:$PATH windvane build --debug {flags}")
@@ -46,9 +48,15 @@ fn an_operators_image_is_reproducible_and_reaches_an_archive_a_registry_and_the_
     assert!(said.contains("-linux-gnu") && said.contains("apt-get install gcc-"), "{said}");
 
     let named = user.ok(&build("--output ../one.tar"));
-    user.ok("mv shop first; windvane new shop; touch shop/src/main.rs");
-    assert_eq!(user.ok(&build("--output ../two.tar")), named);
-    user.ok("cmp one.tar two.tar");
+    let other = User::new();
+    other.ok("windvane new shop");
+    assert_eq!(other.ok(&build("--output ../two.tar")), named);
+    assert!(fs::read(user.path("one.tar")).unwrap() == fs::read(other.path("two.tar")).unwrap());
+    let program = other.ok("for layer in $(tar -xvf two.tar | grep blobs); do gzip -dc $layer 2>/dev/null | tr -cd '[:print:]' || true; done");
+    assert!(program.contains("/cargo/registry/"));
+    for folder in [env!("CARGO_TARGET_TMPDIR"), "/.cargo/", "windvane user"] {
+        assert!(!program.contains(folder), "{folder}");
+    }
 
     let (_registry, address) = registry(&user);
     let push = build(&format!("--push --tag {address}/team/shop:1"));
@@ -91,12 +99,27 @@ fn an_operators_image_is_reproducible_and_reaches_an_archive_a_registry_and_the_
                 .contains("shops.shop.example.com")
         );
     }
+
+    let mut run = Background(
+        user.shell("cd shop; HTTPS_PROXY=http://127.0.0.1:1 exec windvane run 2>../log").spawn().unwrap(),
+    );
+    eventually("the operator", || {
+        assert!(run.0.try_wait().unwrap().is_none(), "{}", user.ok("cat log"));
+        user.ok("cat log || true").contains("reconciling shops")
+    });
+    let place = |process: &str| {
+        format!("sh -c 'readlink /proc/{process}/ns/net; cat /proc/{process}/root/etc/resolv.conf'")
+    };
+    assert_eq!(
+        user.ok(&place(&run.0.id().to_string())),
+        user.ok(&format!("windvane lab exec -- {}", place("self")))
+    );
     user.ok("windvane lab down");
 }
 
 #[tokio::test]
 async fn stand_ins_from_conda_and_go_run_with_their_user_and_no_shell_and_are_cached() {
-    let Some(cluster) = TestCluster::with_nodes().await else { return };
+    let Some(cluster) = with_nodes().await else { return };
     let user = User::new();
     let recipe = "image = 'example.com/both:1'\r\nuser = 'valkey'\r\nusers = { valkey = 999 }\r\nfolders = { '/data' = 999 }\r\nworkdir = '/data'\r\n\
         [conda]\r\npackages = ['valkey-server 9.*']\r\nprefix = '/usr/local'\r\nprograms = ['valkey-server']\r\n[go]\r\n'/usr/local/bin/look' = 'look'\r\n";

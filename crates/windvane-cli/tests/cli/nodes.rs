@@ -1,6 +1,6 @@
 //! Labs with real nodes: faults, volumes, reach, and what they leave behind.
 
-use std::{fs, process::Command};
+use std::{fs, process::Command, sync::LazyLock};
 
 use rustix::process::{Pid, Signal, kill_process};
 use windvane::{
@@ -12,6 +12,14 @@ use windvane_lab::{Programs, Toolset};
 use windvane_test::{BUSYBOX_IMAGE, Cut, TestCluster, json, nodes_can_run};
 
 use crate::user::{User, eventually};
+
+/// The host as it was before any lab with nodes had started.
+pub static UNTOUCHED: LazyLock<String> = LazyLock::new(host_settings);
+
+pub async fn with_nodes() -> Option<TestCluster> {
+    LazyLock::force(&UNTOUCHED);
+    TestCluster::with_nodes().await
+}
 
 /// Starts a pod on a node that serves its claim over HTTP, and returns its address.
 async fn server(cluster: &TestCluster, name: &str, node: &str) -> String {
@@ -52,7 +60,7 @@ fn shell(cluster: &TestCluster, pod: &str, line: &str) -> Result<String, String>
 
 #[tokio::test]
 async fn a_power_cut_loses_an_unsynced_file_and_keeps_a_synced_one() {
-    let Some(cluster) = TestCluster::with_nodes().await else { return };
+    let Some(cluster) = with_nodes().await else { return };
     let address = server(&cluster, "disk", "node-2").await;
     shell(&cluster, "disk", "cd /data; echo kept | dd of=synced conv=fsync; echo lost >unsynced").unwrap();
     cluster.lab().kill("node-2").unwrap();
@@ -65,7 +73,7 @@ async fn a_power_cut_loses_an_unsynced_file_and_keeps_a_synced_one() {
 
 #[tokio::test]
 async fn a_full_volume_refuses_a_write_takes_it_after_growing_and_goes_with_its_claim() {
-    let Some(cluster) = TestCluster::with_nodes().await else { return };
+    let Some(cluster) = with_nodes().await else { return };
     server(&cluster, "full", "node-1").await;
     let write = || shell(&cluster, "full", "dd if=/dev/zero of=/data/big bs=1M count=320");
     assert!(write().unwrap_err().contains("No space left"));
@@ -98,7 +106,7 @@ async fn a_full_volume_refuses_a_write_takes_it_after_growing_and_goes_with_its_
 
 #[tokio::test]
 async fn a_cut_node_is_unreachable_and_comes_back() {
-    let Some(cluster) = TestCluster::with_nodes().await else { return };
+    let Some(cluster) = with_nodes().await else { return };
     let (_, far) = tokio::join!(server(&cluster, "near", "node-1"), server(&cluster, "far", "node-3"));
     let reaches = |pod, address: &str| shell(&cluster, pod, &format!("nc -w 2 {address} -e true")).is_ok();
     cluster
@@ -150,7 +158,7 @@ impl Reconciler for Caller {
 
 #[tokio::test]
 async fn an_operator_under_test_reaches_services_and_outlasts_the_api_server() {
-    let Some(cluster) = TestCluster::with_nodes().await else { return };
+    let Some(cluster) = with_nodes().await else { return };
     let address = server(&cluster, "web", "node-2").await;
     let operator = cluster.run(|| Operator::new("caller").control(Caller)).await;
     cluster.event("Reached").await;
@@ -171,7 +179,7 @@ fn loop_files() -> String {
 
 /// What a kubelet or a proxy would change on the host if it were let.
 fn host_settings() -> String {
-    let line = "cd /proc/sys; cat vm/overcommit_memory kernel/panic kernel/panic_on_oops kernel/hostname net/ipv4/ip_forward \
+    let line = "cd /proc/sys; cat vm/overcommit_memory vm/panic_on_oom kernel/keys/root_max* kernel/panic kernel/panic_on_oops kernel/hostname net/ipv4/ip_forward \
                 net/netfilter/nf_conntrack_max /etc/resolv.conf /proc/net/route /proc/mounts; \
                 ls -d /var/lib/kubelet /var/lib/cni /opt/containerd /usr/libexec/kubernetes /var/log/pods /run/containerd";
     String::from_utf8(Command::new("sh").args(["-c", line]).output().unwrap().stdout).unwrap()
@@ -191,7 +199,7 @@ fn a_lab_has_no_way_out_changes_nothing_and_leaves_nothing_even_after_a_crash() 
         return;
     }
     for (version, crash) in [("1.33", false), ("1.34", true)] {
-        let (user, before) = (User::new(), host_settings());
+        let (user, before) = (User::new(), UNTOUCHED.clone());
         user.ok(&format!("windvane lab up --nodes 2 --kubernetes {version}"));
         let inside = |line: &str| user.ok(&format!("windvane lab exec -- {line}"));
         assert_eq!(inside("kubectl get nodes --no-headers").matches(&format!("v{version}.")).count(), 2);

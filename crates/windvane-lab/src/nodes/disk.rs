@@ -19,6 +19,7 @@ use crate::{Error, Result, error::IoContext};
 /// mkfs.xfs makes nothing smaller.
 pub(super) const MIN_SIZE: u64 = 300 << 20;
 
+const CRASH: &str = include_str!("crash.sh");
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(super) struct Disk {
@@ -64,7 +65,7 @@ impl Disk {
 
     /// Fails all further writes, and flushes nothing.
     pub fn crash(&self, node: &Node) -> Result<()> {
-        run(node.inside("xfs_io")?.args(["-x", "-c", "shutdown", &self.path()])).map(drop)
+        run(node.inside("sh")?.args(["-c", CRASH, "crash", &self.path()])).map(drop)
     }
 
     pub fn destroy(&self, node: &Node) -> Result<()> {
@@ -97,5 +98,21 @@ impl Disk {
         run(tool("losetup")
             .args(["--noheadings", "--raw", "--output", "NAME", "--associated"])
             .arg(&self.file))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_volume_that_is_not_mounted_takes_no_other_file_system_down() {
+        // `echo` stands in for the real request, so that a failure here harms nothing.
+        let harmless = CRASH.replace("exec xfs_io", "exec echo");
+        assert!(!harmless.contains("xfs_io"));
+        let folder = tempfile::tempdir().unwrap();
+        for path in [folder.path(), &folder.path().join("absent"), "/proc".as_ref()] {
+            assert_eq!(run(tool("sh").args(["-c", &harmless, "crash"]).arg(path)).unwrap(), "");
+        }
     }
 }

@@ -18,7 +18,7 @@ use crate::{
     Cut, Error, Nodes, Programs, Result,
     error::IoContext,
     group::{Group, Process},
-    image::ImageBuilder,
+    image::{self, ImageBuilder},
 };
 use disk::Disk;
 use node::{Kit, Node};
@@ -47,6 +47,17 @@ impl<'a> Fleet<'a> {
         api_port: u16,
     ) -> Result<Self> {
         let kit = Kit { group, kubernetes, runtime: &nodes.programs, count: nodes.count };
+        // Each node has folders of its own under these names.
+        let is_hidden =
+            |path: &&Path| ["/run", "/var/lib", "/var/log"].iter().any(|own| path.starts_with(own));
+        if let Some(path) =
+            [group.folder(), kubernetes.folder(), nodes.programs.folder()].into_iter().find(is_hidden)
+        {
+            return Err(Error::Unfit(format!(
+                "nodes cannot see {}: point WINDVANE_HOME and TMPDIR elsewhere",
+                path.display()
+            )));
+        }
         network::furnish_hub(group, kit.count)?;
         let archive = own_images(group)?;
         let mut fleet = Self { kit, nodes: Vec::new(), api_port, archives: 0, hub: Vec::new() };
@@ -86,8 +97,7 @@ impl<'a> Fleet<'a> {
         let node = self.node(name)?;
         node.cut = cut;
         let plugged = node.is_on().then_some(node.number);
-        let shielded = self.nodes.iter().filter(|node| node.cut.is_some()).map(|node| node.number);
-        network::shield_api_server(self.api_port, shielded)?;
+        network::filter(self.api_port, self.nodes.iter().filter_map(|node| Some((node.number, node.cut?))))?;
         plugged.map_or(Ok(()), |number| network::plug(number, cut))
     }
 
@@ -103,22 +113,22 @@ impl<'a> Fleet<'a> {
     }
 
     pub fn load(&mut self, archive: &Path) -> Result<Vec<String>> {
+        let refuse =
+            |why: &dyn std::fmt::Display| Error::Refused(format!("cannot load {}: {why}", archive.display()));
+        let names = image::names_in(archive)
+            .map_err(|_| refuse(&"it is not an uncompressed OCI or Docker archive"))?;
+        if names.is_empty() {
+            return Err(refuse(&"it gives no image a name"));
+        }
         // A node sees only some of the host's folders, and one that is off needs it later.
         self.archives += 1;
         let copy = self.kit.group.folder().join(format!("archive-{}.tar", self.archives));
         fs::copy(archive, &copy).doing(|| format!("read {}", archive.display()))?;
-        let refuse =
-            |why: &dyn std::fmt::Display| Error::Refused(format!("cannot load {}: {why}", archive.display()));
 
         let (on, off): (Vec<_>, Vec<_>) = self.nodes.iter_mut().partition(|node| node.is_on());
-        let mut names = Err(refuse(&"every node is off"));
         for node in on {
             node.unloaded.push(copy.clone());
-            names = Ok(node.import().map_err(|error| refuse(&error))?);
-        }
-        let names = names?;
-        if names.is_empty() {
-            return Err(refuse(&"it gives no image a name"));
+            node.import().map_err(|error| refuse(&error))?;
         }
         if off.is_empty() {
             fs::remove_file(&copy).doing(|| format!("remove {}", copy.display()))?;

@@ -9,8 +9,10 @@
 //!
 //! The hub has no default route, so a packet for any other address ends there.
 
+use std::fs;
+
 use super::system::{run, tool};
-use crate::{Cut, Result, group::Group};
+use crate::{Cut, Result, error::IoContext, group::Group};
 
 pub(crate) const HUB: &str = "10.240.0.1";
 pub(crate) const SERVICES: &str = "10.96.0.0/16";
@@ -44,12 +46,15 @@ pub(crate) fn make_hub() -> Result<()> {
 pub(super) fn furnish_hub(group: &Group, nodes: u8) -> Result<()> {
     (1..=nodes).try_for_each(|node| ip(&format!("route add {} via {}", pods(node), address(node))))?;
     let resolver = format!("nameserver {HUB}\nsearch svc.cluster.local cluster.local\noptions ndots:5\n");
-    for (name, text) in
-        [("resolv.conf", &*resolver), ("nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n")]
-    {
-        run(tool("mount").arg("--bind").arg(group.write(name, text)?).arg(format!("/etc/{name}")))?;
-    }
-    Ok(())
+    // A layer over /etc, since a file that is mounted over falls off when the host replaces it.
+    fs::create_dir(group.folder().join("etc")).doing(|| "make the lab's /etc".into())?;
+    group.write("etc/resolv.conf", resolver)?;
+    group.write("etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n")?;
+    group.write("etc/hosts", "127.0.0.1 localhost\n")?;
+    run(tool("mount")
+        .args(["-t", "overlay", "overlay", "-o", "lowerdir=etc:/etc", "/etc"])
+        .current_dir(group.folder()))
+    .map(drop)
 }
 
 /// Gives the network namespace of process `pid` an `eth0`. Its hardware address is the same at each
@@ -67,13 +72,17 @@ pub(super) fn plug(node: u8, cut: Option<Cut>) -> Result<()> {
     ip(&format!("link set n{node} {}", if cut == Some(Cut::Everything) { "nomaster" } else { "master hub" }))
 }
 
-/// Drops all between the API server and just these nodes.
-pub(super) fn shield_api_server(port: u16, nodes: impl Iterator<Item = u8>) -> Result<()> {
+/// Makes the hub's firewall be for just these cuts. `port` is the API server's.
+pub(super) fn filter(port: u16, cuts: impl Iterator<Item = (u8, Cut)>) -> Result<()> {
     let mut rules = "add table ip cuts; delete table ip cuts; add table ip cuts; \
         add chain ip cuts inward { type filter hook input priority 0; }; \
         add chain ip cuts outward { type filter hook output priority 0; }"
         .to_owned();
-    for node in nodes {
+    for (node, cut) in cuts {
+        if cut == Cut::Everything {
+            // Off the bridge, the cable's end is an interface of the hub's own, and would still deliver.
+            rules += &format!("; add rule ip cuts inward iifname n{node} drop");
+        }
         let (own, all) = (address(node), format!("{{ {}, {} }}", address(node), pods(node)));
         rules += &format!("; add rule ip cuts inward ip saddr {all} tcp dport {port} drop");
         rules += &format!("; add rule ip cuts outward ip daddr {all} tcp sport {port} drop");

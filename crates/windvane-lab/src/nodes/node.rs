@@ -122,18 +122,12 @@ impl Node {
         )
     }
 
-    /// Imports the archives that wait, and returns the names of their images.
-    pub fn import(&mut self) -> Result<Vec<String>> {
-        let mut names = Vec::new();
+    /// Imports the archives that wait.
+    pub fn import(&mut self) -> Result<()> {
         for archive in std::mem::take(&mut self.unloaded) {
-            let said =
-                run(self.inside("ctr")?.args(["--namespace", "k8s.io", "images", "import"]).arg(archive))?;
-            names.extend(
-                said.lines()
-                    .filter_map(|line| line.strip_prefix("unpacking ")?.split(' ').next().map(Into::into)),
-            );
+            run(self.inside("ctr")?.args(["--namespace", "k8s.io", "images", "import"]).arg(archive))?;
         }
-        Ok(names)
+        Ok(())
     }
 
     /// The cable goes first, so that no process lives to tell anyone of its disks failing.

@@ -4,6 +4,7 @@ use std::{
     collections::BTreeSet,
     env,
     ffi::OsString,
+    fs,
     path::{Path, PathBuf},
     process::{Command, Stdio},
 };
@@ -60,6 +61,7 @@ pub(crate) fn preflight() -> Result<()> {
     } else if !Path::new("/dev/loop-control").exists() {
         lacks.push("volumes need loop devices: run `sudo modprobe loop`".to_owned());
     }
+    lacks.extend(undelegated_controllers());
     let missing: BTreeSet<&str> =
         PROGRAMS.iter().filter(|(program, _)| find(program).is_none()).map(|(_, package)| *package).collect();
     if !missing.is_empty() {
@@ -69,6 +71,26 @@ pub(crate) fn preflight() -> Result<()> {
         ));
     }
     if lacks.is_empty() { Ok(()) } else { Err(Error::Unfit(lacks.join("; and "))) }
+}
+
+/// On cgroup v2 the kubelet demands these controllers, and systemd does not hand all of them down.
+/// Doing so is a setting of the host, and so the user's to make.
+fn undelegated_controllers() -> Option<String> {
+    const HANDED_DOWN: &str = "/sys/fs/cgroup/cgroup.subtree_control";
+    let (all, handed) = (
+        fs::read_to_string("/sys/fs/cgroup/cgroup.controllers").ok()?,
+        fs::read_to_string(HANDED_DOWN).ok()?,
+    );
+    let has = |list: &str, name: &str| list.split_whitespace().any(|listed| listed == name);
+    let needed = ["cpu", "cpuset", "hugetlb", "memory", "pids"].into_iter();
+    let missing: Vec<String> =
+        needed.filter(|name| has(&all, name) && !has(&handed, name)).map(|name| format!("+{name}")).collect();
+    (!missing.is_empty()).then(|| {
+        format!(
+            "nodes need more cgroup controllers: run `echo {} | sudo tee {HANDED_DOWN}`",
+            missing.join(" ")
+        )
+    })
 }
 
 pub(super) fn tool(program: &str) -> Command {
