@@ -125,8 +125,15 @@ impl Run {
                 .find_map(|name| std::env::var(name).ok())
                 .unwrap_or_default();
             // From a lab's own network, no proxy can be reached at all.
-            let direct =
-                if lab.controls().has_nodes() { "*".to_owned() } else { format!("127.0.0.1,{others}") };
+            let direct = if lab.controls().has_nodes() {
+                "*".to_owned()
+            } else {
+                // kube refuses a list with an empty entry.
+                Vec::from_iter(
+                    ["127.0.0.1"].into_iter().chain(others.split(',').filter(|host| !host.trim().is_empty())),
+                )
+                .join(",")
+            };
             operator.env("NO_PROXY", &direct).env("no_proxy", direct);
         }
         Err(operator.args(self.flags).exec()).context("cannot start the operator")

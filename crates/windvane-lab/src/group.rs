@@ -28,6 +28,8 @@ use crate::{Error, Result, error::IoContext};
 const ANCHOR: &str = "trap '' QUIT; read -r _; kill -s QUIT 0; sleep 1; kill -s KILL 0";
 const SWEEPER: &str = include_str!("sweep.sh");
 
+const SWEEPER_LOCK: &str = "sweeper.lock";
+
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(50);
 const LOG_LINES: usize = 15;
@@ -57,7 +59,11 @@ impl Group {
         let starting = || "start /bin/sh".to_owned();
         let (reader, writer) = std::io::pipe().doing(starting)?;
         let anchor = shell(ANCHOR).stdin(Stdio::piped()).stdout(writer).spawn().doing(starting)?;
-        let sweeper = shell(SWEEPER).stdin(reader).stdout(Stdio::null()).spawn().doing(starting)?;
+        // The sweeper inherits this lock, and so holds it for just as long as it lives.
+        let lock = File::create(folder.path().join(SWEEPER_LOCK))
+            .and_then(|file| file.lock().map(|()| file))
+            .doing(starting)?;
+        let sweeper = shell(SWEEPER).stdin(reader).stdout(lock).spawn().doing(starting)?;
         Ok(Self { folder: folder.keep(), anchor, sweeper })
     }
 
@@ -92,8 +98,11 @@ impl Group {
     }
 }
 
-/// Does the sweeper's work for a group whose sweeper died with it.
+/// For a group whose owner is gone: waits for its sweeper, and does its work if it died too.
 pub(crate) fn sweep(folder: &Path) -> std::io::Result<()> {
+    if let Ok(lock) = File::open(folder.join(SWEEPER_LOCK)) {
+        lock.lock_shared()?;
+    }
     let mut sweeper = Command::new("/bin/sh");
     sweeper
         .args(["-c", SWEEPER, "windvane-lab"])

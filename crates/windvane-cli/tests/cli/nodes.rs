@@ -240,10 +240,11 @@ fn a_lab_has_no_way_out_changes_nothing_and_leaves_nothing_even_after_a_crash() 
             kill_process(Pid::from_raw(holder).unwrap(), Signal::KILL).unwrap();
         }
         user.ok("windvane lab down");
-        assert_eq!(
-            (members(&namespaces), loop_files().contains(name), cgroups(), folder.exists()),
-            (0, false, String::new(), false)
-        );
+        assert_eq!((cgroups(), folder.exists()), (String::new(), false));
+        // All are killed by now, but the kernel takes a moment to release a namespace and its mounts.
+        eventually("the namespaces and loop devices to go", || {
+            members(&namespaces) == 0 && !loop_files().contains(name)
+        });
         user.wait_for_nothing_left();
         assert_eq!(host_settings(), before);
     }

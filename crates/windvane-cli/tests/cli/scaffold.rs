@@ -16,7 +16,8 @@ fn test_and_run(user: &User, tests: usize) {
     );
     let log = || fs::read_to_string(user.path("log")).unwrap_or_default();
     eventually("the operator", || {
-        log().contains("reconciling shops.shop.example.com") || run.0.try_wait().unwrap().is_some()
+        assert!(run.0.try_wait().unwrap().is_none(), "{}", log());
+        log().contains("reconciling shops.shop.example.com")
     });
     let kubectl = |line: &str| user.ok(&format!(r#"cd shop; eval "$(windvane lab env)"; kubectl {line}"#));
     kubectl("apply -f samples/");
