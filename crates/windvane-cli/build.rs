@@ -30,7 +30,10 @@ fn main() -> io::Result<()> {
 fn embed(root: &Path, path: &Path, table: &mut String) -> io::Result<()> {
     let full = root.join(path);
     if !full.is_dir() {
-        return writeln!(table, "({path:?}, include_str!({full:?})),").map_err(io::Error::other);
+        // No absolute path, since this output may be reused for a checkout in another place.
+        let entry =
+            format!(r#"({path:?}, include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/../../", {path:?}))),"#);
+        return writeln!(table, "{entry}").map_err(io::Error::other);
     }
     let mut names = fs::read_dir(&full)?
         .map(|entry| Ok(path.join(entry?.file_name())))
