@@ -47,7 +47,7 @@ impl ControlPlane {
             authority.issue_for(&API_HOSTS, "kube-apiserver", None)?.write(group, "kube-apiserver")?;
         let to_kubelets =
             authority.issue("kube-apiserver", Some("system:masters"))?.write(group, "kubelet-client")?;
-        let accounts = rcgen::KeyPair::generate()?;
+        let accounts = crate::pki::new_key()?;
         let accounts_key = group.write("accounts.key", accounts.serialize_pem())?;
         let accounts_public = group.write("accounts.pub", accounts.public_key_pem())?;
         let mut api_command = programs.command("kube-apiserver");

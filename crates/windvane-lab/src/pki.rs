@@ -31,7 +31,7 @@ impl Authority {
         params.distinguished_name = subject(name, None);
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::DigitalSignature];
-        Ok(Self { issuer: CertifiedIssuer::self_signed(params, KeyPair::generate()?)? })
+        Ok(Self { issuer: CertifiedIssuer::self_signed(params, new_key()?)? })
     }
 
     pub fn certificate(&self) -> String {
@@ -49,7 +49,7 @@ impl Authority {
         params.use_authority_key_identifier_extension = true;
         params.extended_key_usages =
             vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         Ok(Identity { certificate: params.signed_by(&key, &self.issuer)?.pem(), key: key.serialize_pem() })
     }
 }
@@ -70,4 +70,10 @@ fn subject(name: &str, organization: Option<&str>) -> DistinguishedName {
         subject.push(DnType::OrganizationName, organization);
     }
     subject
+}
+
+/// The API server checks a client's certificate at each request. With rcgen's default, P-384, that
+/// takes a seventh of its time.
+pub(crate) fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
