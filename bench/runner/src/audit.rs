@@ -1,4 +1,4 @@
-//! The operator's writes, as the API server's audit log has them.
+//! The operator's requests, as the API server's audit log has them.
 
 use std::{
     collections::HashSet,
@@ -18,6 +18,7 @@ pub struct Audit {
     line: String,
     /// Refused ones too.
     pub writes: usize,
+    pub reads: usize,
     pub last_write: Timestamp,
     /// The Widgets whose status has been written.
     pub reported: HashSet<String>,
@@ -27,8 +28,7 @@ impl Audit {
     /// Also returns the API server's flags.
     pub fn new(folder: &Path) -> Result<(Self, Vec<String>)> {
         let (policy, log) = (folder.join("audit.json"), folder.join("audit.log"));
-        let rule =
-            json!({"level": "Metadata", "users": [USER], "verbs": ["create", "update", "patch", "delete"]});
+        let rule = json!({"level": "Metadata", "users": [USER]});
         let text = json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"], "rules": [rule]});
         fs::write(&policy, text.to_string())?;
         fs::write(&log, "")?;
@@ -43,6 +43,7 @@ impl Audit {
                 log,
                 line: String::new(),
                 writes: 0,
+                reads: 0,
                 last_write: Timestamp::now(),
                 reported: HashSet::new(),
             },
@@ -54,6 +55,11 @@ impl Audit {
     pub fn catch_up(&mut self) -> Result<()> {
         while self.log.read_line(&mut self.line)? > 0 && self.line.ends_with('\n') {
             let event: Value = serde_json::from_str(&std::mem::take(&mut self.line))?;
+            if let Some(verb @ ("get" | "list" | "watch")) = event["verb"].as_str() {
+                // A watch is logged as it starts, and again as it ends.
+                self.reads += usize::from(verb != "watch" || event["stage"] == "ResponseStarted");
+                continue;
+            }
             self.writes += 1;
             self.last_write = serde_json::from_value(event["stageTimestamp"].clone())?;
             if event["objectRef"]["subresource"] == "status" && event["responseStatus"]["code"] == 200 {

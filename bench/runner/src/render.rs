@@ -19,6 +19,7 @@ fn rows() -> Vec<Row> {
     let secrets = format!("Memory added by {} MB of unread Secrets, MB", SECRETS * SECRET_BYTES / 1_000_000);
     [
         ("Writes to converge 1,000", SMALL, Measure::Writes, 0),
+        ("Reads to converge 1,000", SMALL, Measure::Reads, 0),
         ("Writes after a restart and at rest, 1,000", SMALL, Measure::RestartWrites, 0),
         ("Time until the writes stop, 1,000, s", SMALL, Measure::Seconds, 1),
         ("CPU time, 1,000, s", SMALL, Measure::CpuSeconds, 2),

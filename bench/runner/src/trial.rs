@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    iter::repeat_with,
     path::Path,
     pin::pin,
     time::{Duration, Instant},
@@ -47,6 +48,8 @@ pub enum Subject {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Measure {
     Writes,
+    /// Gets, lists and watches.
+    Reads,
     Seconds,
     CpuSeconds,
     Megabytes,
@@ -86,6 +89,7 @@ pub async fn converge(subject: Subject, widgets: usize, programs: &Path) -> Resu
     let writes = bench.audit.writes;
     let mut found = vec![
         (Measure::Writes, writes as f64),
+        (Measure::Reads, bench.audit.reads as f64),
         (Measure::Seconds, bench.audit.last_write.duration_since(began).as_secs_f64()),
         (Measure::CpuSeconds, operator.cpu_seconds()?),
         (Measure::Megabytes, operator.peak_megabytes()?),
@@ -144,9 +148,13 @@ async fn edit(bench: &Bench, widgets: usize, message: &str) -> Result<f64> {
 
 /// The larger of two rises in peak memory: as the Secrets are made beside it, and at a start with them there.
 pub async fn secrets(programs: &Path) -> Result<Vec<Sample>> {
+    // Each is different, or a cache that held them all could pack them into next to nothing.
     let secret = |name: &str| Secret {
         metadata: build::metadata(name),
-        data: Some([("value".into(), ByteString(vec![b'x'; SECRET_BYTES]))].into()),
+        data: Some(
+            [("value".into(), ByteString(repeat_with(|| fastrand::u8(..)).take(SECRET_BYTES).collect()))]
+                .into(),
+        ),
         ..Secret::default()
     };
     let mut bench = Bench::start(FEW).await?;

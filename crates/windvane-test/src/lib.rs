@@ -28,6 +28,7 @@ mod cluster;
 mod launch;
 mod link;
 mod nodes;
+mod program;
 mod running;
 pub mod storm;
 mod trial;

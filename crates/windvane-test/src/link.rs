@@ -72,6 +72,8 @@ pub struct Link {
 struct Weather {
     cut: bool,
     lagging: bool,
+    /// The resource whose lists get no answer.
+    unlisted: Option<&'static str>,
     /// Watches opened before this was last raised have expired.
     era: u64,
 }
@@ -98,6 +100,11 @@ impl Link {
     /// Holds back what the watches bring, until [`mend`](Self::mend). Other requests go through.
     pub fn lag_watches(&self) {
         self.weather.send_modify(|weather| weather.lagging = true);
+    }
+
+    /// Holds back the lists of a resource, such as `configmaps`, until [`mend`](Self::mend).
+    pub fn lag_lists(&self, resource: &'static str) {
+        self.weather.send_modify(|weather| weather.unlisted = Some(resource));
     }
 
     /// Ends the open watches with 410 Gone, and drops what they had held back.
@@ -132,6 +139,9 @@ impl Link {
             return Err("the link is cut".into());
         }
         self.requests.lock().push(record.clone());
+        let is_held =
+            |weather: &Weather| weather.unlisted.is_some_and(|resource| record.path.ends_with(resource));
+        self.weather.subscribe().wait_for(|weather| !is_held(weather)).await?;
         let mishap = {
             let mut mishaps = self.mishaps.lock();
             let at = mishaps.iter().position(|(path, _)| record.is_write() && record.path.ends_with(path));

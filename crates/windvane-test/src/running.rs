@@ -66,8 +66,13 @@ impl RunningOperator {
     /// Starts it again with nothing remembered, after killing it if it runs. Its recorded requests
     /// and passes start over; its log goes on.
     pub fn restart(&mut self) {
+        self.restart_on(Link::default());
+    }
+
+    /// The same, on a link that has its faults from the first request.
+    pub fn restart_on(&mut self, link: Link) {
         self.kill();
-        self.link = Link::default();
+        self.link = link;
         self.trace.passes.lock().clear();
         let (recipe, pen) = (&self.recipe, Arc::new(Pen(Mutex::new(Some(self.trace.clone())))));
         let observer = pen.clone();

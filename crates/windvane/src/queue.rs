@@ -68,6 +68,7 @@ struct State {
     timers: BTreeMap<(Instant, Ticket), Key>,
     tickets: Ticket,
     turns: u64,
+    holds_background: bool,
 }
 
 type Ticket = u64;
@@ -99,14 +100,29 @@ impl Queue {
         self.changed.notify_one();
     }
 
+    /// While this is set, background work is not handed out.
+    pub fn hold_background(&self, hold: bool) {
+        self.state.lock().holds_background = hold;
+        self.changed.notify_one();
+    }
+
     /// Waits for an object to run. One task may wait at a time; cancelling it loses nothing.
     pub async fn next(&self) -> Key {
+        self.until(State::take).await
+    }
+
+    /// Waits until [`Self::next`] would not.
+    pub async fn has_work(&self) {
+        self.until(|state| state.first()).await;
+    }
+
+    async fn until<T>(&self, find: impl Fn(&mut State) -> Option<T>) -> T {
         loop {
             let due = {
                 let mut state = self.state.lock();
                 state.fire_timers(self.clock.after(Duration::ZERO));
-                if let Some(key) = state.take() {
-                    return key;
+                if let Some(found) = find(&mut state) {
+                    return found;
                 }
                 state.timers.first_key_value().map(|(&(due, _), _)| due)
             };
@@ -169,14 +185,25 @@ impl State {
         }
     }
 
+    fn is_free(&self, priority: Priority) -> bool {
+        !(self.holds_background && priority == Priority::Background)
+    }
+
+    fn first(&self) -> Option<(Priority, Ticket)> {
+        self.ready.keys().next().copied().filter(|(priority, _)| self.is_free(*priority))
+    }
+
     fn take(&mut self) -> Option<Key> {
-        let mut place = *self.ready.first_key_value()?.0;
+        let mut place = self.first()?;
         self.turns += 1;
         if self.turns.is_multiple_of(FAIR_TURN) {
             let heads = [Priority::Normal, Priority::Background]
                 .into_iter()
                 .filter_map(|priority| self.ready.range((priority, 0)..).next().map(|(&place, _)| place));
-            place = heads.chain([place]).min_by_key(|&(_, ticket)| ticket)?;
+            place = heads
+                .filter(|(priority, _)| self.is_free(*priority))
+                .chain([place])
+                .min_by_key(|&(_, ticket)| ticket)?;
         }
         let key = self.ready.remove(&place)?;
         if let Some(Slot::Ready(.., since)) =
@@ -275,6 +302,16 @@ pub(crate) mod tests {
         assert!(drain(&queue).is_empty());
         clock.advance(Duration::from_secs(1800));
         assert_eq!(drain(&queue), ["a"]);
+    }
+
+    #[tokio::test]
+    async fn background_work_that_is_held_gets_no_turn() {
+        let queue = queue_of(&[("old", Background)]);
+        queue.hold_background(true);
+        (0..20).for_each(|n| queue.wake(&n.to_string().into(), Normal, None));
+        assert_eq!(drain(&queue).len(), 20);
+        queue.hold_background(false);
+        assert_eq!(drain(&queue), ["old"]);
     }
 
     #[tokio::test]

@@ -6,7 +6,7 @@ use k8s_openapi::{
         batch::v1::{Job, JobSpec},
         core::v1::{
             PodSecurityContext, PodSpec, PodTemplateSpec, SeccompProfile, Service, ServicePort, ServiceSpec,
-            TopologySpreadConstraint,
+            TopologySpreadConstraint, Volume,
         },
     },
     apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString},
@@ -68,6 +68,17 @@ impl Workload {
     pub fn container(mut self, process: impl Into<Process>) -> Self {
         let Process { container, volumes } = process.into();
         self.pod.containers.push(container);
+        self.with_volumes(volumes)
+    }
+
+    /// Adds a container that runs to its end before the others start.
+    pub fn init_container(mut self, process: impl Into<Process>) -> Self {
+        let Process { container, volumes } = process.into();
+        self.pod.init_containers.get_or_insert_default().push(container);
+        self.with_volumes(volumes)
+    }
+
+    fn with_volumes(mut self, volumes: Vec<Volume>) -> Self {
         for volume in volumes {
             let all = self.pod.volumes.get_or_insert_default();
             all.extend((!all.contains(&volume)).then_some(volume));
@@ -167,7 +178,8 @@ impl Workload {
         LabelSelector { match_labels: Some(self.labels.clone()), match_expressions: None }
     }
 
-    fn template(&self) -> PodTemplateSpec {
+    /// What each of its pods is made from.
+    pub fn template(&self) -> PodTemplateSpec {
         PodTemplateSpec {
             metadata: Some(ObjectMeta { name: None, ..self.metadata() }),
             spec: Some(self.pod.clone()),

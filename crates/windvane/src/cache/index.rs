@@ -1,7 +1,7 @@
 //! Finding a mirror's objects by something other than their name.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::BTreeSet,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
 };
@@ -14,14 +14,14 @@ type Extract = Arc<dyn Fn(&Stored) -> Vec<String> + Send + Sync>;
 /// What an index files objects under.
 #[derive(Clone)]
 pub(crate) struct IndexBy {
-    name: String,
+    pub(super) name: Arc<str>,
     extract: Extract,
 }
 
 impl IndexBy {
     /// Indexes with one name are taken to be the same index.
     pub fn new(name: String, extract: impl Fn(&Stored) -> Vec<String> + Send + Sync + 'static) -> Self {
-        Self { name, extract: Arc::new(extract) }
+        Self { name: name.into(), extract: Arc::new(extract) }
     }
 
     /// Files every object under the empty string.
@@ -31,9 +31,7 @@ impl IndexBy {
 
     pub fn label(key: &str) -> Self {
         let key = key.to_owned();
-        Self::new(format!("label {key}"), move |object| {
-            object.meta().labels.and_then(|mut labels| labels.remove(&key)).into_iter().collect()
-        })
+        Self::new(format!("label {key}"), move |object| Vec::from_iter(object.label(&key)))
     }
 
     pub fn values(&self, object: &Stored) -> Vec<String> {
@@ -42,12 +40,12 @@ impl IndexBy {
     }
 
     pub fn equals(self, value: &str, namespace: Option<Arc<str>>) -> Term {
-        Term { index: self, entry: (value.to_owned(), namespace) }
+        Term { index: self, entry: (value.into(), namespace) }
     }
 }
 
 /// A value, in one namespace or in any.
-pub(super) type Entry = (String, Option<Arc<str>>);
+pub(super) type Entry = (Arc<str>, Option<Arc<str>>);
 
 /// One question to an index.
 #[derive(Clone)]
@@ -56,21 +54,15 @@ pub(crate) struct Term {
     pub(super) entry: Entry,
 }
 
-impl Term {
-    pub(super) fn index_name(&self) -> &str {
-        &self.index.name
-    }
-}
-
 pub(super) struct Index {
     by: IndexBy,
-    keys: HashMap<String, BTreeSet<Key>>,
+    keys: BTreeSet<(Arc<str>, Key)>,
     pub subscribers: Subscribers<Entry>,
 }
 
 impl Index {
     pub fn new<'a>(by: &IndexBy, objects: impl Iterator<Item = &'a Arc<Stored>>) -> Self {
-        let mut index = Self { by: by.clone(), keys: HashMap::new(), subscribers: Subscribers::default() };
+        let mut index = Self { by: by.clone(), keys: BTreeSet::new(), subscribers: Subscribers::default() };
         objects.for_each(|object| index.update(None, Some(object), None));
         index
     }
@@ -78,26 +70,23 @@ impl Index {
     pub fn find<'a>(&'a self, (value, namespace): &'a Entry) -> impl Iterator<Item = &'a Key> {
         // Keys sort by namespace, and the empty name comes first in each.
         let first = Key { namespace: namespace.clone(), name: "".into() };
-        let keys = self.keys.get(value).map(|keys| keys.range(first..)).into_iter().flatten();
-        keys.take_while(move |key| namespace.is_none() || key.namespace == *namespace)
+        let is_wanted = move |(found, key): &&(Arc<str>, Key)| {
+            found == value && (namespace.is_none() || key.namespace == *namespace)
+        };
+        self.keys.range((value.clone(), first)..).take_while(is_wanted).map(|(_, key)| key)
     }
 
     /// Refiles an object, and wakes those who read the values that it had or has.
     pub fn update(&mut self, old: Option<&Stored>, new: Option<&Stored>, cause: Option<Revision>) {
         for (object, present) in [(old, false), (new, true)] {
             let Some(object) = object else { continue };
-            for value in self.by.values(object) {
+            for value in self.by.values(object).into_iter().map(Arc::<str>::from) {
                 self.subscribers.wake(&(value.clone(), object.key.namespace.clone()), cause);
                 self.subscribers.wake(&(value.clone(), None), cause);
-                if present {
-                    self.keys.entry(value).or_default().insert(object.key.clone());
-                } else if self
-                    .keys
-                    .get_mut(&value)
-                    .is_some_and(|keys| keys.remove(&object.key) && keys.is_empty())
-                {
-                    self.keys.remove(&value);
-                }
+                match present {
+                    true => self.keys.insert((value, object.key.clone())),
+                    false => self.keys.remove(&(value, object.key.clone())),
+                };
             }
         }
     }

@@ -68,7 +68,8 @@ impl Lookup {
         let (lookup, key) = (self.clone(), key.clone());
         Subscription::new(move || {
             let mut state = lookup.shared.state.lock();
-            if state.subscribers.remove(&key, id) {
+            state.subscribers.remove(&key, id);
+            if state.subscribers.of(&key).next().is_none() {
                 state.entries.remove(&key);
             }
         })
@@ -137,7 +138,7 @@ impl Sink for Shared {
     fn listed(&self, _: Vec<Arc<Stored>>, _: Version) {
         let mut state = self.state.lock();
         // Any change may have been missed, unless this is the start and nothing has been read.
-        let starting = matches!(*self.readiness.0.borrow(), super::Phase::Starting);
+        let starting = matches!(*self.readiness.0.borrow(), super::Phase::Starting(_));
         if !starting {
             state.forget_all();
         }

@@ -1,6 +1,6 @@
 //! A local copy of every object of one kind that matches a selector.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use kube::core::{Selector, SelectorExt};
 use parking_lot::Mutex;
@@ -11,6 +11,9 @@ use super::{
     watch::{Event, Sink, Watch},
 };
 use crate::{Key, cluster::Fault, queue::Waker};
+
+/// Only a large list takes longer.
+const QUICK_LIST: Duration = Duration::from_secs(1);
 
 pub(crate) struct Mirror {
     pub(super) namespace: Option<Arc<str>>,
@@ -37,6 +40,12 @@ impl Mirror {
         self.shared.readiness.wait().await
     }
 
+    /// Waits for a quick list only. Returns whether it is still listing.
+    pub async fn is_slow(&self) -> bool {
+        let Phase::Starting(since) = *self.shared.readiness.0.borrow() else { return false };
+        tokio::time::timeout_at(since + QUICK_LIST, self.ready()).await.is_err()
+    }
+
     /// Waits for a list to succeed, however long that takes.
     pub async fn synced(&self) {
         self.shared.readiness.wait_until_ready().await;
@@ -48,7 +57,7 @@ impl Mirror {
             // A mirror that has failed is listing again and again already.
             let answers = !matches!(phase, Phase::Failed(_));
             if answers {
-                *phase = Phase::Starting;
+                *phase = Phase::default();
                 self.watch.relist();
             }
             answers
@@ -83,11 +92,15 @@ impl Mirror {
     /// Waits for the first attempt to list, which would otherwise wake the pass that is asking.
     pub async fn subscribe(self: &Arc<Self>, term: &Term, waker: &Waker) -> Subscription {
         let _ = self.ready().await;
+        self.subscribe_now(term, waker)
+    }
+
+    pub fn subscribe_now(self: &Arc<Self>, term: &Term, waker: &Waker) -> Subscription {
         let id = self.shared.store.lock().subscribe(term, waker);
-        let (mirror, term) = (self.clone(), term.clone());
+        let (mirror, name, entry) = (self.clone(), term.index.name.clone(), term.entry.clone());
         Subscription::new(move || {
-            if let Some(index) = mirror.shared.store.lock().indexes.get_mut(term.index_name()) {
-                index.subscribers.remove(&term.entry, id);
+            if let Some(index) = mirror.shared.store.lock().indexes.get_mut(&name) {
+                index.subscribers.remove(&entry, id);
             }
         })
     }
@@ -114,7 +127,7 @@ impl Mirror {
     }
 
     fn selects(&self, object: &Stored) -> bool {
-        self.selector.selects_all() || self.selector.matches(&object.meta().labels.unwrap_or_default())
+        self.selector.selects_all() || self.selector.matches(&object.labels())
     }
 }
 

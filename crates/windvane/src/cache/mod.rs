@@ -14,19 +14,24 @@
 mod index;
 mod lookup;
 mod mirror;
+mod pack;
+mod raw;
 mod sources;
 mod store;
 mod stored;
 mod watch;
 
 use std::{
-    collections::HashMap,
-    hash::Hash,
+    collections::BTreeMap,
     sync::atomic::{AtomicU64, Ordering},
 };
 
+use tokio::time::Instant;
+
 pub(crate) use index::{IndexBy, Term};
 pub(crate) use mirror::Mirror;
+pub(crate) use pack::Exemplars;
+pub(crate) use raw::Raw;
 pub(crate) use sources::Sources;
 pub(crate) use store::Listener;
 #[cfg(test)]
@@ -54,12 +59,18 @@ impl Drop for Subscription {
 }
 
 /// Whether a source can answer.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 enum Phase {
-    #[default]
-    Starting,
+    /// Since then.
+    Starting(Instant),
     Failed(Fault),
     Ready,
+}
+
+impl Default for Phase {
+    fn default() -> Self {
+        Self::Starting(Instant::now())
+    }
 }
 
 /// A source's [`Phase`], for waiting on.
@@ -69,7 +80,7 @@ struct Readiness(tokio::sync::watch::Sender<Phase>);
 impl Readiness {
     /// Waits for the first attempt to list, and no longer: a failure is for the reader to report.
     async fn wait(&self) -> Result<(), Fault> {
-        match self.0.subscribe().wait_for(|phase| !matches!(phase, Phase::Starting)).await.as_deref() {
+        match self.0.subscribe().wait_for(|phase| !matches!(phase, Phase::Starting(_))).await.as_deref() {
             Ok(Phase::Failed(fault)) => Err(fault.clone()),
             _ => Ok(()),
         }
@@ -95,35 +106,37 @@ impl Readiness {
     }
 }
 
-/// Who wants waking, by what they read.
-struct Subscribers<T>(HashMap<T, HashMap<u64, Waker>>);
+/// Who wants waking, by what they read. It is flat, since most topics have one subscriber.
+struct Subscribers<T>(BTreeMap<(T, u64), Waker>);
 
 impl<T> Default for Subscribers<T> {
     fn default() -> Self {
-        Self(HashMap::new())
+        Self(BTreeMap::new())
     }
 }
 
-impl<T: Hash + Eq> Subscribers<T> {
+impl<T: Ord + Clone> Subscribers<T> {
     fn add(&mut self, topic: T, waker: &Waker) -> u64 {
         static IDS: AtomicU64 = AtomicU64::new(0);
         let id = IDS.fetch_add(1, Ordering::Relaxed);
-        self.0.entry(topic).or_default().insert(id, waker.clone());
+        self.0.insert((topic, id), waker.clone());
         id
     }
 
-    /// Returns whether that was the topic's last subscriber.
-    fn remove(&mut self, topic: &T, id: u64) -> bool {
-        let Some(wakers) = self.0.get_mut(topic) else { return false };
-        wakers.remove(&id);
-        wakers.is_empty() && self.0.remove(topic).is_some()
+    fn remove(&mut self, topic: &T, id: u64) {
+        self.0.remove(&(topic.clone(), id));
+    }
+
+    fn of<'a>(&'a self, topic: &'a T) -> impl Iterator<Item = &'a Waker> {
+        let from_first = self.0.range((topic.clone(), 0)..);
+        from_first.take_while(move |((found, _), _)| found == topic).map(|(_, waker)| waker)
     }
 
     fn wake(&self, topic: &T, cause: Option<Revision>) {
-        self.0.get(topic).into_iter().flat_map(HashMap::values).for_each(|waker| waker.wake(cause));
+        self.of(topic).for_each(|waker| waker.wake(cause));
     }
 
     fn wake_all(&self) {
-        self.0.values().flat_map(HashMap::values).for_each(|waker| waker.wake(None));
+        self.0.values().for_each(|waker| waker.wake(None));
     }
 }

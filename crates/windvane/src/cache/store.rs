@@ -28,7 +28,7 @@ pub(super) struct Store {
     ahead: BTreeMap<Version, Key>,
     /// Keys that were ahead when a list began, so that events for them may never come.
     overtaken: Vec<Key>,
-    pub indexes: HashMap<String, Index>,
+    pub indexes: HashMap<Arc<str>, Index>,
     pub by_name: Subscribers<Key>,
     listeners: Vec<Weak<dyn Listener>>,
 }
@@ -213,7 +213,7 @@ impl Store {
 
     fn index(&mut self, term: &Term) -> &mut Index {
         let objects = self.entries.values().filter_map(Entry::visible);
-        self.indexes.entry(term.index_name().to_owned()).or_insert_with(|| Index::new(&term.index, objects))
+        self.indexes.entry(term.index.name.clone()).or_insert_with(|| Index::new(&term.index, objects))
     }
 }
 

@@ -1,16 +1,21 @@
 //! An object as the cache holds it.
 
 use std::{
-    borrow::Cow,
     collections::BTreeMap,
     hash::{DefaultHasher, Hash, Hasher},
     ops::Range,
+    sync::OnceLock,
 };
 
 use kube::core::ObjectMeta;
-use serde::{Deserialize, de::DeserializeOwned, de::IgnoredAny};
-use serde_json::{Value, value::RawValue};
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::Value;
 
+use super::{
+    Raw,
+    pack::Packed,
+    raw::{Managed, Metadata},
+};
 use crate::{Error, Key, Kind, Result};
 
 /// A `resourceVersion`. Those of one kind are integers that only grow.
@@ -43,81 +48,58 @@ pub(crate) struct Stored {
     pub version: Version,
     pub generation: Option<i64>,
     pub deleting: bool,
-    /// The object without `managedFields`, which is often half of it.
-    json: Box<str>,
+    /// A hash of a wish that this version is known to fulfil, so that it need not be looked at again.
+    pub fulfils: OnceLock<u64>,
+    /// The object without `managedFields`, which is often half of it. Then, each after a [`GAP`],
+    /// the name of each of this operator's managers and the fields that it has applied.
+    text: Packed,
     metadata: Range<usize>,
-    /// The field sets that this operator has applied, by manager.
-    applied: Box<[(Box<str>, Box<str>)]>,
+    end_of_object: usize,
 }
 
-type Members<'a> = BTreeMap<Cow<'a, str>, &'a RawValue>;
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Header<'a> {
-    #[serde(default)]
-    name: Cow<'a, str>,
-    namespace: Option<Cow<'a, str>>,
-    #[serde(default)]
-    uid: Box<str>,
-    #[serde(default)]
-    resource_version: Cow<'a, str>,
-    generation: Option<i64>,
-    deletion_timestamp: Option<IgnoredAny>,
-    #[serde(default, borrow)]
-    managed_fields: Vec<Managed<'a>>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Managed<'a> {
-    #[serde(default)]
-    manager: Cow<'a, str>,
-    #[serde(default)]
-    operation: Cow<'a, str>,
-    subresource: Option<IgnoredAny>,
-    #[serde(borrow)]
-    fields_v1: Option<&'a RawValue>,
-}
+/// It cannot occur in JSON or in a manager's name.
+const GAP: &str = "\0";
 
 impl Stored {
-    pub fn parse(kind: &Kind, text: &str, operator: &str) -> serde_json::Result<Self> {
-        let mut members: Members = serde_json::from_str(text)?;
-        let metadata = members.remove("metadata").map_or("{}", RawValue::get);
-        let header: Header = serde_json::from_str(metadata)?;
-        let mut metadata: Members = serde_json::from_str(metadata)?;
-        metadata.remove("managedFields");
-
+    pub fn new(
+        kind: &Kind,
+        raw: &Raw<'_>,
+        operator: &str,
+        exemplars: Option<&super::Exemplars>,
+    ) -> serde_json::Result<Self> {
+        let (header, resource) = (&raw.inner, kind.resource());
+        let mut text = String::with_capacity(2 * (raw.length() + header.length()));
         // The items of a list come without their type, so it is always written afresh.
-        members.retain(|name, _| name != "apiVersion" && name != "kind");
-        let (api_version, kind) =
-            (Value::from(&*kind.resource().api_version), Value::from(&*kind.resource().kind));
-        let mut json = format!(r#"{{"apiVersion":{api_version},"kind":{kind},"metadata":"#);
-        let start = json.len();
-        json.push_str(&serde_json::to_string(&metadata)?);
-        let metadata = start..json.len();
-        if !members.is_empty() {
-            json.push(',');
-        }
-        json.push_str(&serde_json::to_string(&members)?[1..]);
+        text.extend([r#"{"apiVersion":""#, &resource.api_version, r#"","kind":""#, &resource.kind]);
+        text.push_str(r#"","metadata":{"#);
+        let start = text.len() - 1;
+        header.close(&mut text, &[]);
+        let metadata = start..text.len();
+        raw.close(&mut text, &["apiVersion", "kind"]);
+        let end_of_object = text.len();
 
         let is_ours = |entry: &&Managed| {
             let rest = entry.manager.strip_prefix(operator);
             let named = rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'));
             named && entry.operation == "Apply" && entry.subresource.is_none()
         };
-        let applied = header.managed_fields.iter().filter(is_ours);
+        for entry in header.inner.iter().flatten().filter(is_ours) {
+            text.extend(entry.fields_v1.iter().flat_map(|fields| [GAP, &entry.manager, GAP, fields.get()]));
+        }
+        let word = |name| header.get::<String>(name);
         Ok(Self {
-            key: Key::new(header.namespace.as_deref(), &header.name),
-            version: header.resource_version.parse().unwrap_or(0),
-            generation: header.generation,
-            deleting: header.deletion_timestamp.is_some(),
-            applied: applied
-                .filter_map(|entry| Some(((*entry.manager).into(), entry.fields_v1?.get().into())))
-                .collect(),
-            uid: header.uid,
-            json: json.into(),
+            key: Key::new(word("namespace")?.as_deref(), &word("name")?.unwrap_or_default()),
+            uid: word("uid")?.unwrap_or_default().into(),
+            version: word("resourceVersion")?.and_then(|version| version.parse().ok()).unwrap_or(0),
+            generation: header.get("generation")?,
+            deleting: header.get::<IgnoredAny>("deletionTimestamp")?.is_some(),
+            fulfils: OnceLock::new(),
+            text: match exemplars {
+                Some(exemplars) => exemplars.pack(kind, text),
+                None => Packed::plain(text),
+            },
             metadata,
+            end_of_object,
         })
     }
 
@@ -127,38 +109,65 @@ impl Stored {
 
     /// The server has validated metadata, so it always decodes.
     pub fn meta(&self) -> ObjectMeta {
-        serde_json::from_str(&self.json[self.metadata.clone()]).unwrap_or_default()
+        serde_json::from_str(&self.text.text()[self.metadata.clone()]).unwrap_or_default()
+    }
+
+    /// One member of the metadata.
+    pub fn meta_member<T: DeserializeOwned + Default>(&self, name: &str) -> T {
+        let text = self.text.text();
+        let found =
+            serde_json::from_str::<Metadata>(&text[self.metadata.clone()]).and_then(|all| all.get(name));
+        found.ok().flatten().unwrap_or_default()
+    }
+
+    pub fn labels(&self) -> BTreeMap<String, String> {
+        self.meta_member("labels")
+    }
+
+    pub fn label(&self, key: &str) -> Option<String> {
+        self.labels().remove(key)
+    }
+
+    pub fn is_applied_by(&self, manager: &str) -> bool {
+        self.applied(&self.text.text()).any(|(name, _)| name == manager)
     }
 
     /// The `fieldsV1` that one of this operator's managers has applied.
     pub fn applied_by(&self, manager: &str) -> Option<Value> {
-        let (_, fields) = self.applied.iter().find(|(name, _)| **name == *manager)?;
+        let text = self.text.text();
+        let (_, fields) = self.applied(&text).find(|(name, _)| *name == manager)?;
         serde_json::from_str(fields).ok()
     }
 
     /// What the operator's other managers have applied.
-    pub fn applied_by_others(&self, manager: &str) -> impl Iterator<Item = Value> {
-        let others = self.applied.iter().filter(move |(name, _)| **name != *manager);
-        others.filter_map(|(_, fields)| serde_json::from_str(fields).ok())
+    pub fn applied_by_others(&self, manager: &str) -> Vec<Value> {
+        let text = self.text.text();
+        let others = self.applied(&text).filter(|(name, _)| *name != manager);
+        others.filter_map(|(_, fields)| serde_json::from_str(fields).ok()).collect()
     }
 
-    /// One top-level member, such as `status`, even if the rest doesn't decode.
+    fn applied<'a>(&self, text: &'a str) -> impl Iterator<Item = (&'a str, &'a str)> {
+        let mut parts = text[self.end_of_object..].split(GAP).skip(1);
+        std::iter::from_fn(move || parts.next().zip(parts.next()))
+    }
+
+    /// One top-level member other than the metadata, such as `status`, even if the rest doesn't decode.
     pub fn member<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
-        serde_json::from_str(serde_json::from_str::<Members>(&self.json).ok()?.get(name)?.get()).ok()
+        let text = self.text.text();
+        serde_json::from_str::<Raw>(&text[..self.end_of_object]).ok()?.get(name).ok()?
     }
 
     pub fn decode<K: DeserializeOwned>(&self) -> Result<K> {
-        serde_json::from_str(&self.json).or_else(|_| {
+        let json = &self.text.text()[..self.end_of_object];
+        serde_json::from_str(json).or_else(|_| {
             // Tracking the path costs time, so only a failure pays for it.
-            serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(&self.json)).map_err(
-                |error| {
-                    let kind: String = self.member("kind").unwrap_or_default();
-                    let (path, cause) = (error.path(), error.inner().to_string());
-                    let cause = cause.rsplit_once(" at line ").map_or(&*cause, |(cause, _)| cause);
-                    Error::invalid(format_args!("{kind} {} does not decode: {path}: {cause}", self.key))
-                        .with_reason("Undecodable")
-                },
-            )
+            serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(json)).map_err(|error| {
+                let kind: String = self.member("kind").unwrap_or_default();
+                let (path, cause) = (error.path(), error.inner().to_string());
+                let cause = cause.rsplit_once(" at line ").map_or(&*cause, |(cause, _)| cause);
+                Error::invalid(format_args!("{kind} {} does not decode: {path}: {cause}", self.key))
+                    .with_reason("Undecodable")
+            })
         })
     }
 }
@@ -179,7 +188,7 @@ pub(crate) mod tests {
     }
 
     fn parse(json: &str) -> Stored {
-        Stored::parse(&Kind::of::<ConfigMap>(), json, "op").unwrap()
+        Stored::new(&Kind::of::<ConfigMap>(), &serde_json::from_str(json).unwrap(), "op", None).unwrap()
     }
 
     #[test]

@@ -5,14 +5,13 @@ use std::{borrow::Cow, pin::pin, sync::Arc, time::Duration};
 use futures::AsyncBufReadExt;
 use kube::core::{ListMeta, Status};
 use serde::Deserialize;
-use serde_json::value::RawValue;
 use tokio::{
     sync::Notify,
     time::{Instant, sleep, timeout_at},
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Stored, Version};
+use super::{Raw, Stored, Version};
 use crate::{
     Kind,
     backoff::{Backoff, jitter},
@@ -20,6 +19,7 @@ use crate::{
 };
 
 const PAGE: usize = 500;
+const USUAL_LINE: usize = 4096;
 const WATCH_LIFE: Duration = Duration::from_secs(300);
 /// A watch that the server has not ended this long after its time is on a dead connection.
 const WATCH_SLACK: Duration = Duration::from_secs(10);
@@ -63,7 +63,7 @@ impl Watch {
     pub fn start<S: Sink>(target: Target, sink: Arc<S>) -> Self {
         let relist = Arc::new(Notify::new());
         let asked = relist.clone();
-        let task = tokio::spawn(async move {
+        let task = target.server.thread.clone().spawn(async move {
             let mut health = target.server.health.sufferer();
             loop {
                 tokio::select! {
@@ -124,7 +124,7 @@ pub(crate) async fn list(target: &Target, version_only: bool) -> Result<(Vec<Arc
     struct Page<'a> {
         metadata: ListMeta,
         #[serde(borrow)]
-        items: Option<Vec<&'a RawValue>>,
+        items: Option<Vec<Raw<'a>>>,
     }
 
     let Target { server, kind, .. } = target;
@@ -141,7 +141,7 @@ pub(crate) async fn list(target: &Target, version_only: bool) -> Result<(Vec<Arc
             return Ok((objects, version));
         }
         for item in page.items.into_iter().flatten() {
-            objects.push(server.parse(kind, item.get())?);
+            objects.push(server.store(kind, &item, true)?);
         }
         next = page.metadata.continue_.unwrap_or_default();
         if next.is_empty() {
@@ -158,10 +158,10 @@ async fn watch<S: Sink>(
     health: &mut Sufferer,
 ) -> Result<(), Fault> {
     #[derive(Deserialize)]
-    struct Line<'a> {
-        r#type: Cow<'a, str>,
+    struct Line<'a, T> {
         #[serde(borrow)]
-        object: &'a RawValue,
+        r#type: Cow<'a, str>,
+        object: T,
     }
 
     let Target { server, kind, .. } = target;
@@ -174,19 +174,19 @@ async fn watch<S: Sink>(
 
     let deadline = Instant::now() + life + WATCH_SLACK;
     loop {
-        let mut text = String::new();
+        let mut text = String::with_capacity(USUAL_LINE);
         // However the stream ends, the next request will tell whether anything is wrong.
         if !matches!(timeout_at(deadline, lines.read_line(&mut text)).await, Ok(Ok(_)))
             || !text.ends_with('\n')
         {
             return Ok(());
         }
-        let line: Line = serde_json::from_str(&text).map_err(|error| server.garbled(&error))?;
+        let line: Line<Raw> = serde_json::from_str(&text).map_err(|error| server.garbled(&error))?;
         if line.r#type == "ERROR" {
-            let status = serde_json::from_str::<Box<Status>>(line.object.get());
+            let status = serde_json::from_str::<Line<Box<Status>>>(&text).map(|line| line.object);
             return Err(status.map_or_else(|error| server.garbled(&error), Fault::Refused));
         }
-        let object = server.parse(kind, line.object.get())?;
+        let object = server.store(kind, &line.object, !S::SPARSE && line.r#type != "BOOKMARK")?;
         *position = object.version;
         sink.event(match &*line.r#type {
             "BOOKMARK" => Event::Bookmark(object.version),

@@ -2,7 +2,11 @@
 //!
 //! These are stored in clusters: later releases must go on reading them.
 
-use std::sync::Arc;
+use std::{
+    collections::BTreeMap,
+    hash::{DefaultHasher, Hash, Hasher},
+    sync::Arc,
+};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::core::{Expression, ObjectMeta, Selector};
@@ -37,7 +41,7 @@ pub(crate) fn children_selector(operator: &str, shard: Option<&str>) -> Selector
 }
 
 /// What ends a child's life when its parent is deleted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Bond {
     OwnerReference,
     /// It can have no owner reference, so it is up to the parent's cleanup.
@@ -68,14 +72,17 @@ pub(crate) struct Lineage {
 }
 
 impl Lineage {
-    pub fn new(operator: &Arc<str>, kind: &Kind, parent: &Stored) -> Self {
-        let (resource, key) = (kind.resource(), &parent.key);
+    pub fn new(operator: &Arc<str>, kind: &Kind, parent: &ObjectMeta) -> Self {
+        let (resource, key) = (
+            kind.resource(),
+            Key::new(parent.namespace.as_deref(), parent.name.as_deref().unwrap_or_default()),
+        );
         let identity = [&resource.group, &resource.kind, key.namespace().unwrap_or(""), key.name()].join("/");
         let owner = OwnerReference {
             api_version: resource.api_version.clone(),
             kind: resource.kind.clone(),
             name: key.name().to_owned(),
-            uid: parent.uid.to_string(),
+            uid: parent.uid.clone().unwrap_or_default(),
             controller: Some(true),
             block_owner_deletion: Some(true),
         };
@@ -84,7 +91,7 @@ impl Lineage {
             operator,
             owner,
             namespace,
-            tracking: Tracking::of(parent.meta()),
+            tracking: Tracking::of(parent),
             shard: None,
             id: names::digest(&identity),
             identity,
@@ -125,8 +132,9 @@ impl Lineage {
         if operator.is_some_and(|operator| **operator != *self.operator) {
             return Claim::Foreign;
         }
-        let names_us = annotation(&meta, PARENT_ANNOTATION) == Some(&self.identity);
-        let is_marked = names_us || object.applied_by(&self.operator).is_some();
+        let names_us =
+            meta.annotations.as_ref().and_then(|all| all.get(PARENT_ANNOTATION)) == Some(&self.identity);
+        let is_marked = names_us || object.is_applied_by(&self.operator);
         match meta.owner_references.iter().flatten().find(|owner| owner.controller == Some(true)) {
             // A foreign parent's own controller makes children too, with the same owner reference.
             Some(owner) if owner.uid == self.owner.uid && is_marked => Claim::Ours,
@@ -140,7 +148,14 @@ impl Lineage {
 
     /// Whether we made it. A user's copy of a child has its marks, but not our `managedFields`.
     pub fn made(&self, object: &Stored) -> bool {
-        object.applied_by(&self.operator).is_some() && self.claim(object) == Claim::Ours
+        object.is_applied_by(&self.operator) && self.claim(object) == Claim::Ours
+    }
+
+    /// A hash of `wish` together with all that [`stamp`](Self::stamp) would add to it.
+    pub fn fingerprint(&self, wish: impl Hash) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        (wish, &self.identity, &self.owner.uid, &self.tracking, &self.shard).hash(&mut hasher);
+        hasher.finish()
     }
 
     /// Turns what an author wants into the body of an apply.
@@ -180,32 +195,27 @@ impl Lineage {
 }
 
 /// What the annotations on a live child say.
-pub(crate) struct Marks(ObjectMeta);
+pub(crate) struct Marks(BTreeMap<String, String>);
 
 impl Marks {
     pub fn of(object: &Stored) -> Self {
-        Self(object.meta())
+        Self(object.meta_member("annotations"))
     }
 
     pub fn is_retained(&self) -> bool {
-        annotation(&self.0, RETAINED_ANNOTATION).is_some()
+        self.get(RETAINED_ANNOTATION).is_some()
     }
 
     pub fn is_once(&self) -> bool {
-        annotation(&self.0, ONCE_ANNOTATION).is_some()
+        self.get(ONCE_ANNOTATION).is_some()
     }
 
     /// Whether `stamped` is what was last applied.
     pub fn records(&self, stamped: &Value) -> bool {
-        annotation(&self.0, APPLIED_ANNOTATION)
-            == stamped["metadata"]["annotations"][APPLIED_ANNOTATION].as_str()
+        self.get(APPLIED_ANNOTATION) == stamped["metadata"]["annotations"][APPLIED_ANNOTATION].as_str()
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {
-        annotation(&self.0, name)
+        self.0.get(name).map(String::as_str)
     }
-}
-
-fn annotation<'a>(meta: &'a ObjectMeta, name: &str) -> Option<&'a str> {
-    meta.annotations.as_ref()?.get(name).map(String::as_str)
 }

@@ -14,17 +14,16 @@ use k8s_openapi::ByteString;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::{Key, Kind, Object, Result, cache::Stored};
+use crate::{Key, Kind, Object, Result};
 
 /// No object has this version, so an apply that demands it can only create.
 pub(crate) const CREATE_ONLY: &str = "1";
 
 /// `child` as it would be had `operator` applied it for `parent`, for unit tests to start from.
 pub fn as_child<P: Object, K: Object>(operator: &str, parent: &P, child: &K) -> Result<Value> {
-    let parent = Stored::parse(&Kind::of::<P>(), &serde_json::to_string(parent)?, operator)?;
-    let lineage = Lineage::new(&operator.into(), &Kind::of::<P>(), &parent);
+    let lineage = Lineage::new(&operator.into(), &Kind::of::<P>(), parent.meta());
     let (kind, mut key) = (Kind::of::<K>(), Key::of(child));
-    key.namespace = key.namespace.or(parent.key.namespace).filter(|_| kind.is_namespaced());
+    key.namespace = key.namespace.or(Key::of(parent).namespace).filter(|_| kind.is_namespaced());
     let bond = if lineage.can_own(&key) { Bond::OwnerReference } else { Bond::Cleanup };
     let mut body = serde_json::to_value(child)?;
     if kind.is_core("Secret") {

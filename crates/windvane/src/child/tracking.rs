@@ -25,13 +25,14 @@ const PREFIXES: [&str; 10] = [
 ];
 
 /// Those that a parent has.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Hash)]
 pub(super) struct Tracking(Vec<(String, String)>);
 
 impl Tracking {
-    pub fn of(parent: ObjectMeta) -> Self {
-        let marks = parent.labels.into_iter().chain(parent.annotations).flatten();
-        Self(marks.filter(|(name, _)| PREFIXES.iter().any(|prefix| name.starts_with(prefix))).collect())
+    pub fn of(parent: &ObjectMeta) -> Self {
+        let marks = parent.labels.iter().chain(&parent.annotations).flatten();
+        let marks = marks.filter(|(name, _)| PREFIXES.iter().any(|prefix| name.starts_with(prefix)));
+        Self(marks.map(|(name, value)| (name.clone(), value.clone())).collect())
     }
 
     /// Takes them out of a child's labels or annotations.

@@ -20,7 +20,7 @@ use serde_json::json;
 pub(crate) use fault::Fault;
 pub(crate) use health::{Health, Sufferer};
 pub(crate) use kubeconfig::{connect, from_secret};
-pub(crate) use server::{Call, Server};
+pub(crate) use server::{Call, Server, UNTIL};
 pub(crate) use transport::{Fence, wrap};
 
 use crate::{
@@ -36,6 +36,21 @@ pub(crate) struct Cluster {
     optional: Vec<Kind>,
     sources: Mutex<HashMap<Kind, Arc<Sources>>>,
     discovered: Mutex<HashMap<GroupVersionKind, Kind>>,
+}
+
+/// How to delete.
+pub(crate) struct Manner {
+    pub propagation: PropagationPolicy,
+    /// The decision rests on this version of the object, so a later one is refused with 409.
+    pub unchanged: bool,
+    /// With no grace period.
+    pub forced: bool,
+}
+
+impl Manner {
+    pub fn if_unchanged(propagation: PropagationPolicy) -> Self {
+        Self { propagation, unchanged: true, forced: false }
+    }
 }
 
 /// What a delete has done so far.
@@ -130,23 +145,23 @@ impl Cluster {
     /// Sends a write whose answer is the object, and puts that in the cache.
     pub async fn write(&self, key: &Key, call: Call) -> Result<Arc<Stored>, Fault> {
         let sources = self.sources(&call.kind);
-        let object = self.server.parse(&sources.kind, &self.send_write(key, call).await?)?;
+        let object = doubting(&sources, key, self.server.object(call)).await?;
         sources.learn(&object);
         Ok(object)
     }
 
-    /// Deletes this very object, and no other that has taken its name. With `unchanged`, also no
-    /// later version of it: that is refused with 409.
+    /// Deletes this very object, and no other that has taken its name.
     pub async fn delete(
         &self,
         kind: &Kind,
         object: &Arc<Stored>,
-        propagation: PropagationPolicy,
-        unchanged: bool,
+        Manner { propagation, unchanged, forced }: Manner,
     ) -> Result<Deletion, Fault> {
         let preconditions =
             json!({"uid": object.uid, "resourceVersion": unchanged.then(|| object.version.to_string())});
-        let options = json!({"preconditions": preconditions, "propagationPolicy": propagation});
+        let options = json!({
+            "preconditions": preconditions, "propagationPolicy": propagation, "gracePeriodSeconds": forced.then_some(0),
+        });
         let sources = self.sources(kind);
         let remains = match self
             .send_write(&object.key, Call::get(kind, &object.key).json(Method::DELETE, &options))
@@ -167,21 +182,9 @@ impl Cluster {
         Ok(remains.map_or(Deletion::Gone, Deletion::Lingering))
     }
 
-    /// Sends a write. If it ends with no clear answer, or is cancelled, the object is in doubt.
+    /// Sends a write whose answer is not for the cache.
     pub async fn send_write(&self, key: &Key, call: Call) -> Result<String, Fault> {
-        struct Doubt<'a>(Option<Arc<Sources>>, &'a Key);
-        impl Drop for Doubt<'_> {
-            fn drop(&mut self) {
-                self.0.iter().for_each(|sources| sources.doubt(self.1));
-            }
-        }
-
-        let mut doubt = Doubt(Some(self.sources(&call.kind)), key);
-        let answer = self.server.send(call).await;
-        if answer.as_ref().err().is_none_or(Fault::is_definite) {
-            doubt.0 = None;
-        }
-        answer
+        doubting(&self.sources(&call.kind), key, self.server.send(call)).await
     }
 
     /// Asks the server for a kind's plural and scope, once.
@@ -200,6 +203,27 @@ impl Cluster {
         self.discovered.lock().insert(wanted.clone(), kind.clone());
         Ok(kind)
     }
+}
+
+/// If a write ends with no clear answer, or is cancelled, its object is in doubt.
+async fn doubting<T>(
+    sources: &Sources,
+    key: &Key,
+    write: impl Future<Output = Result<T, Fault>>,
+) -> Result<T, Fault> {
+    struct Doubt<'a>(Option<&'a Sources>, &'a Key);
+    impl Drop for Doubt<'_> {
+        fn drop(&mut self) {
+            self.0.iter().for_each(|sources| sources.doubt(self.1));
+        }
+    }
+
+    let mut doubt = Doubt(Some(sources), key);
+    let answer = write.await;
+    if answer.as_ref().err().is_none_or(Fault::is_definite) {
+        doubt.0 = None;
+    }
+    answer
 }
 
 pub(crate) fn check_namespace(namespace: &str) -> Result<()> {

@@ -6,11 +6,23 @@ use futures::AsyncBufRead;
 use http::{Method, header};
 use kube::Client;
 use serde_json::Value;
+use tokio::runtime::Handle;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+use tracing::Instrument;
 
 use super::{Fault, Health, transport::WholeAnswer};
-use crate::{Key, Kind, cache::Stored};
+use crate::{
+    Key, Kind,
+    cache::{Exemplars, Raw, Stored},
+    redact,
+};
 
 const JSON: &str = "application/json";
+
+tokio::task_local! {
+    /// Ends the requests of the pass that is running, even if its thread is stuck and cannot drop them.
+    pub(crate) static UNTIL: CancellationToken;
+}
 
 #[derive(Clone)]
 pub(crate) struct Server {
@@ -19,6 +31,9 @@ pub(crate) struct Server {
     /// The operator's name, which is its field manager.
     pub operator: Arc<str>,
     pub health: Health,
+    /// Where its connections and watches are served.
+    pub thread: Handle,
+    pub exemplars: Exemplars,
 }
 
 /// One request.
@@ -65,7 +80,9 @@ impl Call {
     /// A forced server-side apply.
     pub fn apply(kind: &Kind, key: &Key, manager: &str, object: &Value) -> Self {
         let call = Self::get(kind, key).with_body(Method::PATCH, "application/apply-patch+yaml", object);
-        call.param("fieldManager", manager).param("force", "true")
+        // An apply is refused for an unknown field anyway. Validation would only have the server
+        // parse it a second time, in search of repeated keys.
+        call.param("fieldManager", manager).param("force", "true").param("fieldValidation", "Ignore")
     }
 
     pub fn merge_patch(self, patch: &Value) -> Self {
@@ -137,11 +154,30 @@ fn yaml_safe(value: &Value) -> String {
 
 impl Server {
     pub async fn send(&self, call: Call) -> Result<String, Fault> {
-        let kind = call.kind.clone();
-        let fault = |error| Fault::new(error, &kind, &self.url);
-        let mut request = call.into_request(&self.operator).map_err(fault)?;
-        request.extensions_mut().insert(WholeAnswer);
-        self.client.request_text(request).await.map_err(fault)
+        self.exchange(call, |_, answer| Ok(answer)).await
+    }
+
+    /// Hands a whole request to the connections' thread. Awaited from a pass's own thread, each of
+    /// its dozen steps would wake one or the other.
+    async fn exchange<T: Send + 'static>(
+        &self,
+        call: Call,
+        read: impl FnOnce(&Self, String) -> Result<T, Fault> + Send + 'static,
+    ) -> Result<T, Fault> {
+        let (server, kind) = (self.clone(), call.kind.clone());
+        let exchange = async move {
+            let fault = |error| Fault::new(error, &kind, &server.url);
+            let mut request = call.into_request(&server.operator).map_err(fault)?;
+            request.extensions_mut().insert(WholeAnswer);
+            read(&server, server.client.request_text(request).await.map_err(fault)?)
+        };
+        let exchange =
+            redact::CURRENT.scope(redact::CURRENT.try_get().unwrap_or_default(), exchange.in_current_span());
+        let exchange = UNTIL.try_get().unwrap_or_default().run_until_cancelled_owned(exchange);
+        let answer = AbortOnDropHandle::new(self.thread.spawn(exchange)).await;
+        answer
+            .map_err(|error| self.garbled(&error))?
+            .ok_or_else(|| self.garbled(&"the reconcile has ended"))?
     }
 
     pub async fn stream(&self, call: Call) -> Result<impl AsyncBufRead + use<>, Fault> {
@@ -153,11 +189,22 @@ impl Server {
     /// Sends a call whose answer is one object.
     pub async fn object(&self, call: Call) -> Result<Arc<Stored>, Fault> {
         let kind = call.kind.clone();
-        self.parse(&kind, &self.send(call).await?)
+        self.exchange(call, move |server, answer| server.read(&kind, &answer, true)).await
     }
 
+    /// For an answer that may not be of `kind` at all, as that to a delete.
     pub fn parse(&self, kind: &Kind, json: &str) -> Result<Arc<Stored>, Fault> {
-        Stored::parse(kind, json, &self.operator).map(Arc::new).map_err(|error| self.garbled(&error))
+        self.read(kind, json, false)
+    }
+
+    fn read(&self, kind: &Kind, json: &str, lasting: bool) -> Result<Arc<Stored>, Fault> {
+        self.store(kind, &serde_json::from_str(json).map_err(|error| self.garbled(&error))?, lasting)
+    }
+
+    /// `lasting` is whether the cache may keep it, which makes it worth packing.
+    pub fn store(&self, kind: &Kind, raw: &Raw<'_>, lasting: bool) -> Result<Arc<Stored>, Fault> {
+        let stored = Stored::new(kind, raw, &self.operator, lasting.then_some(&self.exemplars));
+        stored.map(Arc::new).map_err(|error| self.garbled(&error))
     }
 
     /// The fault for an answer that broke off or made no sense.

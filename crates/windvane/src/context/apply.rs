@@ -14,7 +14,7 @@ use crate::{
     access::Owns,
     cache::{Stored, Version},
     child::{Bond, CREATE_ONLY, Claim, Marks, drift, fold::fold, inline_string_data},
-    cluster::{Call, Deletion, Fault},
+    cluster::{Call, Deletion, Fault, Manner},
 };
 
 /// Each attempt follows a lost race or a repair, so few are ever needed.
@@ -89,6 +89,11 @@ impl<'a, K> Apply<'a, K> {
         Self { wish: self.wish.map(|wish| Wish { retained: true, ..wish }), ..self }
     }
 
+    /// As [`retained`](Self::retained), for when that is the user's choice.
+    pub fn retained_if(self, retained: bool) -> Self {
+        if retained { self.retained() } else { self }
+    }
+
     /// Keys that others add to the map at this path, such as `["data"]`, are drift too, and removed.
     pub fn exclusive<'p>(mut self, path: impl IntoIterator<Item = &'p str>) -> Self {
         if let Ok(wish) = &mut self.wish {
@@ -155,7 +160,6 @@ impl Site {
             false if self.is_home() && self.lineage.can_own(&wish.key) => Bond::OwnerReference,
             false => Bond::Cleanup,
         };
-        wish.body = self.lineage.stamp(&wish.kind, &wish.key, wish.body, bond, wish.once);
         let mut live = self.cached_child(&wish.kind, &wish.key).await?;
         // Whatever is needed to find the child again is written before the child is.
         if bond == Bond::Cleanup && self.is_home() {
@@ -164,6 +168,16 @@ impl Site {
         if !self.access.owned().any(|kind| *kind == wish.kind) {
             self.pass.record_kind(&wish.kind).await?;
         }
+        let fingerprint = self.lineage.fingerprint((&wish.body, bond, wish.once, &wish.exclusive));
+        let is_fulfilled = |live: &mut Arc<Stored>| {
+            live.fulfils.get() == Some(&fingerprint)
+                && wish.based_on.is_none_or(|at| at == Some(live.version))
+        };
+        if let Some(child) = live.take_if(is_fulfilled) {
+            self.settle();
+            return Ok(child);
+        }
+        wish.body = self.lineage.stamp(&wish.kind, &wish.key, wish.body, bond, wish.once);
         for _ in 0..ATTEMPTS {
             let mut attempt = match live {
                 Some(live) => self.update(&wish, live).await?,
@@ -179,6 +193,9 @@ impl Site {
             }
             match attempt {
                 Attempt::Done(child) => {
+                    if !child.deleting {
+                        let _ = child.fulfils.set(fingerprint);
+                    }
                     self.settle();
                     return Ok(child);
                 }
@@ -291,7 +308,7 @@ impl Site {
             Some(policy) => {
                 self.confirm_view(Some(&now.uid)).await?;
                 self.confirm_lists().await?;
-                Ok(Attempt::Again(match self.remove(kind, &now, policy, true).await? {
+                Ok(Attempt::Again(match self.remove(kind, &now, Manner::if_unchanged(policy)).await? {
                     Deletion::Gone => None,
                     Deletion::Lingering(remains) => Some(remains),
                 }))

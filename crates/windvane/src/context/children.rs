@@ -1,6 +1,6 @@
 //! A parent's children as a set: finding them, and removing those that are not wanted.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use kube::{api::PropagationPolicy, core::SelectorExt};
 use serde_json::json;
@@ -9,9 +9,9 @@ use super::{Context, Site};
 use crate::{
     Error, Key, Kind, Object, Result,
     access::{Owns, Role},
-    cache::{self, IndexBy, Mirror, Stored, Term},
+    cache::{self, IndexBy, Mirror, Sources, Stored, Term},
     child::{Claim, Marks, PARENT_LABEL, SHARD_LABEL},
-    cluster::{Call, Deletion, Fault},
+    cluster::{Call, Deletion, Fault, Manner},
 };
 
 impl<A> Context<A> {
@@ -70,7 +70,12 @@ impl Site {
     /// Whatever has this name among the operator's children, which may be another parent's.
     pub(super) async fn cached_child(&self, kind: &Kind, key: &Key) -> Result<Option<Arc<Stored>>> {
         let watched = self.cluster.watched_for(kind, key.namespace())?;
-        Ok(self.follow(kind, watched).await?.get(key))
+        let sources = self.cluster.sources(kind);
+        Ok(match self.follow(&sources, watched).await {
+            // What a user has just changed does not wait for all the others' children.
+            (_, true) => sources.fetch(key).await?,
+            (mirror, false) => caught_up(&sources, &mirror).await?.get(key),
+        })
     }
 
     pub(super) async fn child(&self, kind: &Kind, key: &Key) -> Result<Option<Arc<Stored>>> {
@@ -78,20 +83,30 @@ impl Site {
     }
 
     pub(super) async fn children(&self, kind: &Kind) -> Result<Vec<Arc<Stored>>, Fault> {
-        let mut children = Vec::new();
-        for watched in self.cluster.watched(kind) {
-            children.extend(self.follow(kind, watched).await?.find(&self.family()));
-        }
+        let mut children = self.labelled(kind).await?;
         children.retain(|child| self.lineage.made(child));
         Ok(children)
     }
 
-    /// The children of every owned kind. With `fresh` they come from the server, and include those
-    /// that we did not make but would take, such as data restored from a backup.
+    /// What is labelled as this parent's, whoever made it.
+    async fn labelled(&self, kind: &Kind) -> Result<Vec<Arc<Stored>>, Fault> {
+        let (sources, mut found) = (self.cluster.sources(kind), Vec::new());
+        for watched in self.cluster.watched(kind) {
+            let (mirror, is_slow) = self.follow(&sources, watched).await;
+            if is_slow {
+                self.pass.place.lend_during(mirror.ready()).await?;
+            }
+            found.extend(caught_up(&sources, &mirror).await?.find(&self.family()));
+        }
+        Ok(found)
+    }
+
+    /// The children of every owned kind, with some that we did not make. With `fresh` they come from
+    /// the server, and those others are ones that we would take, such as data restored from a backup.
     pub(super) async fn all_children(&self, fresh: bool) -> Result<Vec<(Kind, Arc<Stored>)>> {
         let mut all = Vec::new();
         for kind in self.owned_kinds().await? {
-            let children = match self.children(&kind).await {
+            let children = match self.labelled(&kind).await {
                 // A kind that is not installed has no objects.
                 Err(Fault::KindMissing(_)) => continue,
                 Ok(_) if fresh => self.list_children(&kind).await?,
@@ -130,22 +145,20 @@ impl Site {
         Ok(kinds)
     }
 
-    /// The mirror of the operator's children, in which this parent now hears of its own.
-    async fn follow(&self, kind: &Kind, watched: Option<Arc<str>>) -> Result<Arc<Mirror>, Fault> {
-        let sources = self.cluster.sources(kind);
+    /// The mirror of the operator's children, in which this parent now hears of its own, and whether
+    /// it [is slow](Mirror::is_slow).
+    async fn follow(&self, sources: &Sources, watched: Option<Arc<str>>) -> (Arc<Mirror>, bool) {
         let mirror = sources.mirror(watched, &self.lineage.kin());
-        let address = Arc::as_ptr(&mirror).addr();
-        if !self.pass.ledger().followed.contains(&address) {
-            self.pass.hold(mirror.subscribe(&self.family(), &self.pass.waker).await);
-            self.pass.ledger().followed.insert(address);
+        let is_slow = mirror.is_slow().await;
+        if self.pass.ledger().followed.insert(Arc::as_ptr(&mirror).addr()) {
+            self.pass.hold(mirror.subscribe_now(&self.family(), &self.pass.waker));
         }
-        mirror.ready().await?;
-        sources.resolve_doubts().await?;
-        Ok(mirror)
+        (mirror, is_slow)
     }
 
     fn family(&self) -> Term {
-        IndexBy::label(PARENT_LABEL).equals(&self.lineage.id, None)
+        static BY_PARENT: LazyLock<IndexBy> = LazyLock::new(|| IndexBy::label(PARENT_LABEL));
+        BY_PARENT.clone().equals(&self.lineage.id, None)
     }
 
     async fn prune(&self) -> Result<()> {
@@ -160,17 +173,16 @@ impl Site {
         // A parent that is being deleted gets no second look at a child that the cache lacked.
         let mut unwanted = self.all_children(self.pass.parent.deleting).await?;
         unwanted.retain(|(kind, child)| {
-            let marks = Marks::of(child);
             let is_wanted = self.pass.ledger().wanted.contains(&self.place_of(kind, &child.key));
-            self.lineage.made(child)
-                && !(is_wanted || child.deleting || marks.is_retained() || marks.is_once())
+            let is_spared = |marks: Marks| marks.is_retained() || marks.is_once();
+            !(is_wanted || child.deleting || is_spared(Marks::of(child))) && self.lineage.made(child)
         });
         if !unwanted.is_empty() {
             self.confirm_view(None).await?;
             self.confirm_lists().await?;
         }
         for (kind, child) in unwanted {
-            self.remove(&kind, &child, PropagationPolicy::Background, true).await?;
+            self.remove(&kind, &child, Manner::if_unchanged(PropagationPolicy::Background)).await?;
             tracing::info!("pruned {kind} {}", child.key);
         }
         Ok(())
@@ -179,7 +191,7 @@ impl Site {
     /// The children that this shard's watches lack, from the server.
     pub async fn children_of_other_shards(&self) -> Result<Vec<(Kind, Arc<Stored>)>> {
         let mut children = self.all_children(true).await?;
-        children.retain(|(_, child)| !self.lineage.kin().matches(&child.meta().labels.unwrap_or_default()));
+        children.retain(|(_, child)| !self.lineage.kin().matches(&child.labels()));
         Ok(children)
     }
 
@@ -203,7 +215,7 @@ impl Site {
             }
             let stays = child.deleting
                 || matches!(
-                    self.remove(&kind, &child, PropagationPolicy::Background, true).await?,
+                    self.remove(&kind, &child, Manner::if_unchanged(PropagationPolicy::Background)).await?,
                     Deletion::Lingering(_)
                 );
             if stays {
@@ -212,4 +224,9 @@ impl Site {
         }
         lingering.map_or(Ok(()), Err)
     }
+}
+
+async fn caught_up<'a>(sources: &Sources, mirror: &'a Mirror) -> Result<&'a Mirror, Fault> {
+    mirror.ready().await?;
+    sources.resolve_doubts().await.map(|()| mirror)
 }

@@ -87,6 +87,11 @@ impl<'a> EnsureCredentials<'a> {
         Self { retained: true, ..self }
     }
 
+    /// As [`retained`](Self::retained), for when that is the user's choice.
+    pub fn retained_if(self, retained: bool) -> Self {
+        Self { retained, ..self }
+    }
+
     /// Says whether any data depends on the generated values, where the author knows better than
     /// the default: that any retained child other than a Secret does.
     pub fn in_use(self, in_use: bool) -> Self {
@@ -149,9 +154,7 @@ impl<'a> IntoFuture for EnsureCredentials<'a> {
 
 impl Site {
     async fn check_may_generate(&self, secret: &Key, keys: &[String], in_use: Option<bool>) -> Result<()> {
-        let allowed = Marks::of(&self.pass.parent);
-        if allowed
-            .get(REGENERATE_ANNOTATION)
+        if (self.pass.annotation(REGENERATE_ANNOTATION))
             .is_some_and(|names| names.split(',').any(|name| name.trim() == secret.name()))
         {
             return Ok(());

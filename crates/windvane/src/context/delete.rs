@@ -11,7 +11,7 @@ use crate::{
     access::{Deletes, Role},
     cache::{Revision, Stored},
     child::Claim,
-    cluster::Deletion,
+    cluster::{Deletion, Manner},
 };
 
 impl<A> Context<A> {
@@ -34,22 +34,31 @@ pub struct Delete<'a> {
     kind: Kind,
     key: Key,
     uid: Option<String>,
-    policy: PropagationPolicy,
+    manner: Manner,
 }
 
 impl<'a> Delete<'a> {
     pub(super) fn new(site: &'a Site, kind: Kind, object: &impl ResourceExt) -> Self {
-        Self { site, kind, key: Key::of(object), uid: object.uid(), policy: PropagationPolicy::Background }
+        let manner = Manner { propagation: PropagationPolicy::Background, unchanged: false, forced: false };
+        Self { site, kind, key: Key::of(object), uid: object.uid(), manner }
     }
 
     /// What happens to the object's own dependents. Default: they are deleted in the background,
     /// also a Job's pods, which the API alone would leave behind.
-    pub fn propagation(self, policy: PropagationPolicy) -> Self {
-        Self { policy, ..self }
+    pub fn propagation(mut self, policy: PropagationPolicy) -> Self {
+        self.manner.propagation = policy;
+        self
+    }
+
+    /// Removes a pod at once, without waiting for its node to say that it has ended. On a node that is
+    /// cut off it goes on running, so use this only once it can do no more harm.
+    pub fn forced(mut self) -> Self {
+        self.manner.forced = true;
+        self
     }
 
     async fn send(self) -> Result<()> {
-        let Self { site, kind, key, uid, policy } = self;
+        let Self { site, kind, key, uid, manner } = self;
         let key = site.locate(&kind, key)?;
         let uid =
             uid.ok_or_else(|| Error::invalid(format_args!("{kind} {key} has no UID: delete what was read")))?;
@@ -63,9 +72,9 @@ impl<'a> Delete<'a> {
                 "{kind} {key} is not a child, and `deletes({kind})` is not declared"
             )));
         }
-        if !live.deleting {
+        if !live.deleting || manner.forced {
             site.confirm_view(Some(&uid)).await?;
-            site.remove(&kind, &live, policy, false).await?;
+            site.remove(&kind, &live, manner).await?;
         }
         Ok(())
     }
@@ -81,22 +90,13 @@ impl<'a> IntoFuture for Delete<'a> {
 }
 
 impl Site {
-    /// With `unchanged`, the decision rests on this version of the object, and no other is deleted.
-    pub(super) async fn remove(
-        &self,
-        kind: &Kind,
-        object: &Arc<Stored>,
-        policy: PropagationPolicy,
-        unchanged: bool,
-    ) -> Result<Deletion> {
+    pub(super) async fn remove(&self, kind: &Kind, object: &Arc<Stored>, manner: Manner) -> Result<Deletion> {
         self.pass.check_running()?;
         let what = format!("{kind} {}", object.key);
         let deletion =
-            self.cluster.delete(kind, object, policy, unchanged).await.map_err(|fault| {
-                match fault.code() {
-                    Some(409) => Error::stale(&what),
-                    _ => Error::from(fault).context(format_args!("cannot delete {what}")),
-                }
+            self.cluster.delete(kind, object, manner).await.map_err(|fault| match fault.code() {
+                Some(409) => Error::stale(&what),
+                _ => Error::from(fault).context(format_args!("cannot delete {what}")),
             })?;
         let mut ledger = self.pass.ledger();
         ledger.inputs.retain(|input| input.key != object.key || input.kind != *kind);

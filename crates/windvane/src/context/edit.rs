@@ -131,7 +131,11 @@ impl Site {
                 return Ok(Some(live));
             }
             // Taking it would wake the other parent, which would take it back, without end.
-            if live.applied_by_others(&manager).any(|theirs| drift::is_contested(&body, &whole, &theirs)) {
+            if live
+                .applied_by_others(&manager)
+                .iter()
+                .any(|theirs| drift::is_contested(&body, &whole, theirs))
+            {
                 let message = format!(
                     "this operator sets the same field of {kind} {key} to another value, for another object"
                 );

@@ -147,8 +147,7 @@ impl Filter {
     /// A mirror may be wider than the query.
     pub(crate) fn matches(&self, object: &Stored) -> bool {
         self.namespace().is_none_or(|namespace| object.key.namespace == Some(namespace))
-            && (self.selector.selects_all()
-                || self.selector.matches(&object.meta().labels.unwrap_or_default()))
+            && (self.selector.selects_all() || self.selector.matches(&object.labels()))
             && self.index.as_ref().is_none_or(|(index, value)| index.values(object).contains(value))
     }
 

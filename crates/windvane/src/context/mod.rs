@@ -106,7 +106,7 @@ impl<A> Context<A> {
 impl Site {
     pub fn home(pass: &Arc<Pass>) -> Self {
         let (cluster, access) = (pass.home().clone(), pass.controller.access.clone());
-        let mut lineage = Lineage::new(&cluster.server.operator, pass.kind(), &pass.parent);
+        let mut lineage = Lineage::new(&cluster.server.operator, pass.kind(), &pass.meta);
         lineage.shard = pass.controller.shard.as_ref().map(|shard| shard.name.clone());
         Self { pass: pass.clone(), cluster, access, lineage: lineage.into(), is_lent: false }
     }

@@ -58,6 +58,8 @@ impl Site {
                     ),
                     operator: runtime.cluster.server.operator.clone(),
                     health: Health::default(),
+                    thread: tokio::runtime::Handle::current(),
+                    exemplars: Default::default(),
                 };
                 Cluster::new(server, &[], access.optional.clone())
             }

@@ -13,7 +13,7 @@ use crate::{
 impl Pass {
     /// Runs the author's code, and what must come before and after it.
     pub(super) async fn step(self: Arc<Self>) -> Outcome {
-        let is_held = self.parent.meta().finalizers.is_some_and(|all| all.contains(&self.finalizer()));
+        let is_held = self.meta.finalizers.iter().any(|all| all.contains(&self.finalizer()));
         if self.parent.deleting && !is_held {
             return Outcome::Released;
         }
@@ -29,10 +29,7 @@ impl Pass {
                 return Outcome::Unclaimed;
             }
         }
-        if Marks::of(&self.parent)
-            .get(PAUSED_ANNOTATION)
-            .is_some_and(|paused| paused.eq_ignore_ascii_case("true"))
-        {
+        if self.annotation(PAUSED_ANNOTATION).is_some_and(|paused| paused.eq_ignore_ascii_case("true")) {
             return Outcome::Paused;
         }
         if self.parent.deleting {

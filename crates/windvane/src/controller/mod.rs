@@ -3,6 +3,7 @@
 mod lifecycle;
 mod outcome;
 mod pass;
+mod place;
 mod report;
 mod shard;
 mod turn;
@@ -17,11 +18,12 @@ use futures::{FutureExt, StreamExt, future::join_all};
 use parking_lot::Mutex;
 use serde::Deserialize;
 use tokio::{sync::Semaphore, task::JoinSet};
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 pub use outcome::Ending;
 pub(crate) use outcome::{Finding, Outcome, PAUSED, READY, RECONCILING, STALLED};
 pub(crate) use pass::{Input, Pass};
+use place::Place;
 pub(crate) use shard::CLAIM_PREFIX;
 use shard::{Shard, Sightings};
 use turn::Turn;
@@ -56,7 +58,7 @@ pub(crate) struct Controller {
     records: Mutex<HashMap<Key, Record>>,
     parents: Vec<Arc<Mirror>>,
     /// Held so that they are warm, in a standby too, before any pass reads them.
-    _children: Vec<Arc<Mirror>>,
+    children: Vec<Arc<Mirror>>,
 }
 
 /// What is remembered of an object between passes. Losing it costs a pass, and nothing else.
@@ -85,7 +87,7 @@ impl Controller {
             shard,
             sightings: Sightings::default(),
             parents: cluster.mirrors(&outline.kind, &runtime.settings.selector.clone().unwrap_or_default()),
-            _children: outline.access.owned().flat_map(|kind| cluster.mirrors(kind, &children)).collect(),
+            children: outline.access.owned().flat_map(|kind| cluster.mirrors(kind, &children)).collect(),
             queue: Queue::new(runtime.clock.clone(), meter),
             records: Mutex::default(),
             access: Arc::new(outline.access.clone()),
@@ -101,32 +103,41 @@ impl Controller {
             Arc::new(Feed { queue: self.queue.clone(), has_status: self.outline.own.is_some() });
         // What an earlier term read may be older than the writes of whoever has led since.
         self.records.lock().clear();
+        // Until the children are listed, it would only take the places of what is urgent.
+        self.queue.hold_background(true);
         self.parents.iter().for_each(|mirror| mirror.listen(&feed));
 
         let mut turns = JoinSet::new();
         let settings = &self.runtime.settings;
-        let slots = Arc::new(Semaphore::new(settings.concurrency.get().min(Semaphore::MAX_PERMITS)));
+        let places = Arc::new(Semaphore::new(settings.concurrency.get().min(Semaphore::MAX_PERMITS)));
         let patience = settings.reconcile_timeout / SLOW_FRACTION;
         let dispatch = async {
-            while let Ok(slot) = slots.clone().acquire_owned().await {
-                let mut turn = Turn::new(&self, self.queue.next().await).run().boxed();
+            loop {
+                // Which object goes next is settled last, and no place is held with none to run.
+                self.queue.has_work().await;
+                let place = Arc::new(Place::take(&places).await);
+                let mut turn = Turn::new(&self, self.queue.next().await, place.clone()).run().boxed();
                 while turns.try_join_next().is_some() {}
                 turns.spawn(async move {
-                    if tokio::time::timeout(patience, &mut turn).await.is_err() {
-                        drop(slot);
+                    let is_slow = tokio::time::timeout(patience, &mut turn).await.is_err();
+                    place.give_up();
+                    if is_slow {
                         turn.await;
+                        place.give_up();
                     }
                 });
             }
         };
         let announce = async {
+            // One namespace whose list fails must not hold back the others.
+            join_all(self.parents.iter().chain(&self.children).map(|mirror| mirror.ready())).await;
+            self.queue.hold_background(false);
             self.synced().await;
             tracing::info!("reconciling {}", self.outline.kind.qualified());
         };
-        stop.run_until_cancelled(async {
-            tokio::join!(dispatch, announce, self.follow_wakeups(), self.find_departed())
-        })
-        .await;
+        let wakeups = AbortOnDropHandle::new(self.runtime.authors.spawn(self.clone().follow_wakeups()));
+        stop.run_until_cancelled(async { tokio::join!(dispatch, announce, wakeups, self.find_departed()) })
+            .await;
         while turns.join_next().await.is_some() {}
     }
 
@@ -163,20 +174,15 @@ impl Controller {
                 }
             }
         }
-        self.runtime
-            .cluster
-            .sizes()
-            .into_iter()
-            .for_each(|(resource, count)| self.runtime.metrics.cached(resource, count));
         self.runtime.metrics.sample(&self.name, &self.queue.load(), counts);
     }
 
     /// Runs one pass, for unit tests. Returns `None` if there is no such object.
     pub async fn run_once(self: &Arc<Self>, key: Key) -> Option<Outcome> {
-        Turn::new(self, key).run().await
+        Turn::new(self, key, Arc::default()).run().await
     }
 
-    async fn follow_wakeups(&self) {
+    async fn follow_wakeups(self: Arc<Self>) {
         let follow = async {
             let mut wakeups = self.reconciler.wakeups();
             while let Some(wake) = wakeups.next().await {

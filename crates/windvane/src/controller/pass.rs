@@ -2,11 +2,12 @@
 
 use std::{cell::RefCell, collections::HashSet, sync::Arc};
 
+use kube::core::ObjectMeta;
 use parking_lot::{Mutex, MutexGuard, ReentrantMutex};
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
-use super::{Controller, report::Draft};
+use super::{Controller, Place, report::Draft};
 use crate::{
     Error, Key, Kind, Result,
     cache::{Revision, Stored, Subscription},
@@ -21,6 +22,7 @@ pub(crate) struct Pass {
     pub controller: Arc<Controller>,
     /// The parent as the pass began with it.
     pub parent: Arc<Stored>,
+    pub meta: ObjectMeta,
     pub waker: Waker,
     /// Every secret that the pass has seen, and those among them that it generated or keeps.
     pub secrets: Arc<Redactor>,
@@ -33,6 +35,7 @@ pub(crate) struct Pass {
     pub latest: tokio::sync::Mutex<Arc<Stored>>,
     /// Set when the author's code has had its time, though a blocked thread may still be in it.
     pub over: CancellationToken,
+    pub place: Arc<Place>,
     ledger: Mutex<Ledger>,
 }
 
@@ -64,16 +67,18 @@ pub(crate) struct Input {
 }
 
 impl Pass {
-    pub(super) fn new(controller: &Arc<Controller>, parent: Arc<Stored>) -> Arc<Self> {
+    pub(super) fn new(controller: &Arc<Controller>, parent: Arc<Stored>, place: Arc<Place>) -> Arc<Self> {
         let Controller { outline, queue, .. } = &**controller;
         Arc::new(Self {
             waker: Waker { queue: queue.clone(), key: parent.key.clone() },
             draft: Mutex::new(Draft::new(outline.own.map(|own| own.status), &parent)),
+            meta: parent.meta(),
             latest: parent.clone().into(),
             editing: ReentrantMutex::default(),
             secrets: Arc::default(),
             credentials: Redactor::default(),
             over: CancellationToken::new(),
+            place,
             ledger: Mutex::default(),
             controller: controller.clone(),
             parent,
@@ -82,6 +87,11 @@ impl Pass {
 
     pub fn kind(&self) -> &Kind {
         &self.controller.outline.kind
+    }
+
+    /// One of the parent's annotations.
+    pub fn annotation(&self, name: &str) -> Option<&str> {
+        self.meta.annotations.as_ref()?.get(name).map(String::as_str)
     }
 
     pub fn home(&self) -> &Arc<Cluster> {

@@ -63,10 +63,14 @@ impl Pass {
     /// Fails unless the server's parent is the one that this pass has seen.
     pub async fn confirm_parent(&self) -> Result<()> {
         let latest = self.latest.lock().await;
-        let now = self.home().sources(self.kind()).fetch(&latest.key).await?;
-        match now.is_some_and(|now| now.revision() == latest.revision()) {
+        self.confirm(|now| now.revision() == latest.revision()).await
+    }
+
+    async fn confirm(&self, is_same: impl FnOnce(&Stored) -> bool) -> Result<()> {
+        match self.home().sources(self.kind()).fetch(&self.parent.key).await?.is_some_and(|now| is_same(&now))
+        {
             true => Ok(()),
-            false => Err(crate::Error::stale(format_args!("{} {}", self.kind(), latest.key))),
+            false => Err(crate::Error::stale(format_args!("{} {}", self.kind(), self.parent.key))),
         }
     }
 
@@ -78,10 +82,7 @@ impl Pass {
         if is_new || self.ledger().is_alive {
             return Ok(());
         }
-        let now = self.home().sources(self.kind()).fetch(&self.parent.key).await?;
-        if !now.is_some_and(|now| now.uid == self.parent.uid && now.deleting == self.parent.deleting) {
-            return Err(crate::Error::stale(format_args!("{} {}", self.kind(), self.parent.key)));
-        }
+        self.confirm(|now| now.uid == self.parent.uid && now.deleting == self.parent.deleting).await?;
         self.ledger().is_alive = true;
         Ok(())
     }

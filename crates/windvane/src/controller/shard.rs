@@ -56,7 +56,7 @@ impl Controller {
             return Ok(());
         };
         let Some(object) = cluster.sources(&self.outline.kind).fetch(key).await? else { return Ok(()) };
-        let labels = object.meta().labels.unwrap_or_default();
+        let labels = object.labels();
         if labels.get(&label).is_some_and(|claim| *claim.trim_end_matches(ARRIVING) == *shard.name)
             && !shard.selector.matches(&labels)
         {
@@ -85,10 +85,7 @@ impl Controller {
                     Err(_) => sleep(RECHECK).await,
                 }
             };
-            for object in objects
-                .iter()
-                .filter(|object| !shard.selector.matches(&object.meta().labels.unwrap_or_default()))
-            {
+            for object in objects.iter().filter(|object| !shard.selector.matches(&object.labels())) {
                 self.queue.wake(&object.key, Priority::Normal, None);
             }
         }
@@ -120,7 +117,8 @@ impl Pass {
     /// Makes the parent this shard's, unless another still holds it. Returns whether to go on.
     pub(super) async fn claim(self: &Arc<Self>) -> Result<bool> {
         let controller = &self.controller;
-        let claim = self.parent.meta().labels.and_then(|mut labels| labels.remove(&controller.claim_label()));
+        let claim =
+            self.meta.labels.as_ref().and_then(|labels| labels.get(&controller.claim_label())).cloned();
         let ours = controller.shard.as_ref().map(|shard| &*shard.name);
         if claim.as_deref() == ours || !controller.outline.may_mark_parent() {
             return Ok(true);
@@ -145,7 +143,7 @@ impl Pass {
 
     async fn set_claim(&self, claim: Option<String>) -> Result<()> {
         let (mut latest, label) = (self.latest.lock().await, self.controller.claim_label());
-        let mut labels = latest.meta().labels.unwrap_or_default();
+        let mut labels = latest.labels();
         labels.remove(&label);
         labels.extend(claim.map(|claim| (label, claim)));
         self.swap(&mut latest, "/metadata/labels", json!(labels)).await.map_err(|fault| self.lost_race(fault))

@@ -5,8 +5,14 @@ use std::{any::Any, sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use tracing::{Instrument, Span};
 
-use super::{Controller, Pass, outcome::Outcome};
-use crate::{Error, Key, cluster::Fault, events::Severity, queue::Timer, redact};
+use super::{Controller, Pass, Place, outcome::Outcome};
+use crate::{
+    Error, Key,
+    cluster::{self, Fault},
+    events::Severity,
+    queue::Timer,
+    redact,
+};
 
 /// An object's place in the queue's running set, given up when the last holder lets go.
 ///
@@ -17,6 +23,7 @@ pub(super) struct Turn {
     key: Key,
     pass: Mutex<Option<Arc<Pass>>>,
     timer: Mutex<Option<Timer>>,
+    place: Arc<Place>,
 }
 
 impl Drop for Turn {
@@ -27,12 +34,13 @@ impl Drop for Turn {
 }
 
 impl Turn {
-    pub fn new(controller: &Arc<Controller>, key: Key) -> Arc<Self> {
+    pub fn new(controller: &Arc<Controller>, key: Key, place: Arc<Place>) -> Arc<Self> {
         Arc::new(Self {
             controller: controller.clone(),
             key,
             pass: Mutex::default(),
             timer: Mutex::default(),
+            place,
         })
     }
 
@@ -59,7 +67,7 @@ impl Turn {
             controller.records.lock().remove(&self.key);
             return None;
         };
-        let (pass, started) = (Pass::new(controller, parent), std::time::Instant::now());
+        let (pass, started) = (Pass::new(controller, parent, self.place.clone()), std::time::Instant::now());
         *self.pass.lock() = Some(pass.clone());
         let span = tracing::info_span!("reconcile", kind = %pass.kind(), object = %self.key);
         let conclusion = async {
@@ -78,11 +86,12 @@ impl Turn {
     /// endless loop can hold up the watches or other objects.
     async fn isolate(self: &Arc<Self>, pass: &Arc<Pass>) -> Outcome {
         let _end = pass.over.drop_guard_ref();
-        let (turn, runtime, over) = (self.clone(), tokio::runtime::Handle::current(), pass.over.clone());
+        let (turn, runtime, over) =
+            (self.clone(), self.controller.runtime.authors.clone(), pass.over.clone());
         let step =
             redact::CURRENT.scope(pass.secrets.clone(), pass.clone().step().instrument(Span::current()));
-        let step = self.controller.runtime.fence.guard(step);
-        let thread = tokio::task::spawn_blocking(move || {
+        let step = self.controller.runtime.fence.guard(cluster::UNTIL.scope(over.clone(), step));
+        let thread = self.controller.runtime.authors.spawn_blocking(move || {
             let _turn = turn;
             runtime.block_on(over.run_until_cancelled(step))
         });

@@ -52,7 +52,7 @@ impl Operator {
     }
 }
 
-fn serve(operator: Configured) -> Result<()> {
+fn serve(mut operator: Configured) -> Result<()> {
     let colour = std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
     // An author who has set a subscriber already keeps it.
     let _ = tracing::dispatcher::set_global_default(logging::dispatch(
@@ -66,7 +66,10 @@ fn serve(operator: Configured) -> Result<()> {
         tracing::error!("panicked at {location}: {}", panic_text(panic.payload()));
     }));
 
-    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+    // The SDK's own work is many small steps, which take the least time on one thread.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let authors = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+    operator.authors = Some(authors.handle().clone());
     let result = runtime.block_on(async {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -91,6 +94,7 @@ fn serve(operator: Configured) -> Result<()> {
     });
     // Waiting for the threads would mean waiting for a reconcile that is stuck.
     runtime.shutdown_background();
+    authors.shutdown_background();
     result
 }
 

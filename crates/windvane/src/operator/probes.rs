@@ -10,7 +10,7 @@ use tokio::net::TcpListener;
 use crate::{
     controller::Controller,
     listen::{self, Answer, Routes},
-    metrics::Metrics,
+    operator::Runtime,
 };
 
 /// Why the process is not ready. It is once each reason has been dropped.
@@ -47,14 +47,14 @@ impl Routes for Probes {
 }
 
 pub(super) struct Scrapes {
-    metrics: Arc<Metrics>,
+    runtime: Arc<Runtime>,
     /// Held for a whole scrape, since each clears what the last has counted.
     controllers: Arc<Mutex<Vec<Arc<Controller>>>>,
 }
 
 impl Scrapes {
-    pub fn new(metrics: &Arc<Metrics>, controllers: &[Arc<Controller>]) -> Self {
-        Self { metrics: metrics.clone(), controllers: Arc::new(Mutex::new(controllers.to_vec())) }
+    pub fn new(runtime: &Arc<Runtime>, controllers: &[Arc<Controller>]) -> Self {
+        Self { runtime: runtime.clone(), controllers: Arc::new(Mutex::new(controllers.to_vec())) }
     }
 }
 
@@ -64,9 +64,11 @@ impl Routes for Scrapes {
         if request.uri().path() != "/metrics" {
             return listen::text(StatusCode::NOT_FOUND, "try /metrics");
         }
-        let (metrics, controllers) = (self.metrics.clone(), self.controllers.clone());
+        let (runtime, controllers) = (self.runtime.clone(), self.controllers.clone());
         let render = move || {
             let controllers = controllers.lock();
+            let Runtime { metrics, cluster, .. } = &*runtime;
+            cluster.sizes().into_iter().for_each(|(resource, count)| metrics.cached(resource, count));
             metrics.render(|| controllers.iter().for_each(|controller| controller.sample()))
         };
         match tokio::task::spawn_blocking(render).await {

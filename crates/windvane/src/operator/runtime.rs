@@ -10,6 +10,7 @@ use clap::{ArgMatches, FromArgMatches};
 use kube::{Client, Config};
 use parking_lot::Mutex;
 use tokio::{
+    runtime::Handle,
     task::JoinSet,
     time::{Instant, sleep_until, timeout},
 };
@@ -26,6 +27,7 @@ use super::{
 };
 use crate::{
     Clock, Error, Key, Kind, Result,
+    cache::Exemplars,
     cluster::{self, Cluster, Fence, Health, Server},
     controller::{Controller, Ending},
     events::Events,
@@ -55,6 +57,7 @@ pub struct Configured {
     optional: Vec<Kind>,
     clock: Clock,
     observer: Option<Observer>,
+    pub(super) authors: Option<Handle>,
 }
 
 type Observer = Box<dyn Fn(&Kind, &Key, Ending) + Send + Sync>;
@@ -71,6 +74,8 @@ pub(crate) struct Runtime {
     pub observer: Option<Observer>,
     pub metrics: Arc<Metrics>,
     pub probes: Probes,
+    /// Where the author's code runs, so that it cannot hold up the watches or the lease.
+    pub authors: Handle,
 }
 
 impl Runtime {
@@ -100,6 +105,7 @@ impl Operator {
             optional,
             clock: Clock::default(),
             observer: None,
+            authors: None,
         })
     }
 }
@@ -203,6 +209,8 @@ impl Configured {
             url: url.trim_end_matches('/').into(),
             operator: self.name.into(),
             health: Health::default(),
+            thread: Handle::current(),
+            exemplars: Exemplars::default(),
         };
         Arc::new(Runtime {
             events: Events::start(server.clone()),
@@ -213,6 +221,7 @@ impl Configured {
             observer: self.observer,
             metrics: self.metrics,
             probes: Probes::default(),
+            authors: self.authors.unwrap_or_else(Handle::current),
             fence,
         })
     }
@@ -237,7 +246,7 @@ impl Parts {
         client: Client,
         stop: &CancellationToken,
     ) -> Result<JoinSet<()>> {
-        let (Runtime { settings, metrics, probes, .. }, mut servers) = (&*self.runtime, JoinSet::new());
+        let (Runtime { settings, probes, .. }, mut servers) = (&*self.runtime, JoinSet::new());
         // A list may need converting, which the API server asks only of a pod that is ready.
         for controller in self.controllers.iter().filter(|_| webhooks.conversions.is_empty()).cloned() {
             let unready =
@@ -253,10 +262,11 @@ impl Parts {
             None => listen::bind("webhook-bind-address", &settings.webhooks.webhook_bind_address)?,
         };
         if let Some(listener) = listener {
-            servers.spawn(webhook::start(webhooks, &self.runtime, client, listener, stop.clone()));
+            let server = webhook::start(webhooks, &self.runtime, client, listener, stop.clone());
+            servers.spawn_on(server, &self.runtime.authors);
         }
         if let Some(listener) = listen::bind("metrics-bind-address", &settings.metrics_bind_address)? {
-            servers.spawn(probes::serve(listener, Scrapes::new(metrics, &self.controllers)));
+            servers.spawn(probes::serve(listener, Scrapes::new(&self.runtime, &self.controllers)));
         }
         let address =
             settings.health_probe_bind_address.as_deref().unwrap_or(if is_in_pod() { ":8081" } else { "0" });
@@ -285,11 +295,8 @@ impl Parts {
             running.spawn(controller.clone().serve(stop.clone()));
         }
         for task in &self.tasks {
-            running.spawn(self.runtime.fence.guard(task::supervise(
-                task.clone(),
-                self.runtime.clone(),
-                stop.clone(),
-            )));
+            let task = task::supervise(task.clone(), self.runtime.clone(), stop.clone());
+            running.spawn_on(self.runtime.fence.guard(task), &self.runtime.authors);
         }
         running.join_all().await;
         stop.cancelled().await;

@@ -66,6 +66,7 @@ impl Site<'_> {
     pub fn deployment(&self, mut env: Vec<Value>, shard: Option<&String>) -> Value {
         let install = self.install;
         env.push(variable("WINDVANE_METRICS_BIND_ADDRESS", ":8080"));
+        env.push(variable("WINDVANE_IMAGE", &install.image));
         env.extend(install.env.iter().map(|variable| json!(variable)));
         let port = |name: &str, port: u16| json!({"name": name, "containerPort": port});
         let mut ports = vec![port("metrics", 8080), port("health", 8081)];

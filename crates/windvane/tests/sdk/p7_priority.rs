@@ -78,3 +78,40 @@ async fn an_edit_and_a_due_timer_overtake_the_start_up_backlog() {
     let next = order.lock()[2..5].to_vec();
     assert!(next.contains(&timed) && next.contains(edited), "{next:?} lacks {timed} or {edited}");
 }
+
+#[tokio::test]
+async fn edits_reach_their_children_before_those_are_listed_and_still_take_turns() {
+    let (cluster, gate) = (TestCluster::new().await, Gate::default());
+    let gated = script!(Maps, [gate], |widget, cx| {
+        cx.apply(config_map(&widget.name_any(), &widget.spec.mode)).await?;
+        cx.prune().await?;
+        if widget.spec.mode == "edited" {
+            gate.pass().await;
+        }
+        Ok(Next::Done)
+    });
+    let mut operator = cluster.run(gated).flags(["--concurrency=1", "--reconcile-timeout=1h"]).await;
+    for name in ["a", "b", "idle"] {
+        cluster.apply(widget(name, "")).await;
+        cluster.ready::<Widget>(name).await;
+    }
+    operator.stop().await;
+
+    let link = windvane_test::Link::default();
+    link.lag_lists("configmaps");
+    operator.restart_on(link.clone());
+    for name in ["a", "b"] {
+        cluster.apply(widget(name, "edited")).await;
+        cluster.until::<ConfigMap>(name, |map| value(map) == "edited").await;
+    }
+    assert!(!link.requests().iter().any(|request| request.path.ends_with("/idle")));
+
+    link.mend();
+    gate.reached(&cluster).await;
+    cluster.apply(config_map("time", "passes")).await;
+    assert_eq!(gate.arrivals.get(), 1);
+    gate.open();
+    cluster.ready::<Widget>("a").await;
+    cluster.ready::<Widget>("b").await;
+    operator.has_passed::<Widget>("idle", 1).await;
+}

@@ -65,6 +65,7 @@ spec:
             - {name: WINDVANE_SELECTOR, value: {{ quote $served }} }
             {{- end }}
             - {name: WINDVANE_METRICS_BIND_ADDRESS, value: ":8080"}
+            - {name: WINDVANE_IMAGE, value: {{ quote $.Values.image }}}
             {{- range $.Values.env }}
             {{- $variable := omit . "value" }}
             {{- if not (kindIs "invalid" .value) }}
