@@ -1,0 +1,100 @@
+//! The operator's own program, at work in other pods.
+//!
+//! A database runs in its official image. An init container copies the program in, which is static,
+//! and it then runs as that container's first process. [Errands](crate::errand) use the operator's
+//! image as it is. Either way the first argument is `agent`.
+
+mod wire;
+
+use std::{process::ExitCode, time::Duration};
+
+use clap::{Args, Command, Subcommand};
+use windvane::{Error, Object, Operator, Result, k8s_openapi::api::core::v1::Pod, prelude::*};
+pub use wire::{Answer, Caller, Request, answer, serve, serve_plain};
+
+use crate::pods::PodSettings;
+
+const FOLDER: &str = "/agent";
+const PROGRAM: &str = "/agent/agent";
+/// The user of the operator's own image. Official images often run as root.
+const USER: u32 = 65532;
+
+/// The flags that every operator with an agent has.
+#[derive(Args, Clone)]
+pub struct Flags {
+    /// The operator's own image, which pods take their agent from. The manifests set it
+    #[arg(long, env = "WINDVANE_IMAGE", value_name = "IMAGE")]
+    pub agent_image: Option<String>,
+
+    /// Give pods no user id, for a platform that assigns one, as OpenShift does
+    #[arg(long, env = "WINDVANE_PLATFORM_ASSIGNS_USERS")]
+    pub platform_assigns_users: bool,
+
+    /// The cluster's DNS domain, for the names in certificates
+    #[arg(long, env = "WINDVANE_CLUSTER_DOMAIN", default_value = "cluster.local", value_name = "DOMAIN")]
+    pub cluster_domain: String,
+}
+
+impl Flags {
+    /// The operator's image, running `agent <args>`.
+    pub fn errand(&self, name: &str, args: &[&str]) -> Result<Process> {
+        let image = self.agent_image.as_deref().ok_or_else(|| {
+            Error::invalid("the operator does not know its own image: start it with --agent-image")
+        })?;
+        Ok(Process::new(name, image).args(["agent"]).args(args).requests("10m", "32Mi"))
+    }
+
+    /// Pods in which `process` runs `agent <args>` in place of its image's own command.
+    pub fn inject(&self, workload: Workload, process: Process, args: &[&str]) -> Result<Workload> {
+        let installer = self.errand("install-agent", &["install"])?.scratch(FOLDER);
+        let process = process.command([PROGRAM, "agent"]).args(args).scratch(FOLDER);
+        Ok(workload.init_container(installer).container(process))
+    }
+
+    /// One pod of a workload, with the user's settings.
+    pub fn pod(&self, workload: Workload, name: &str, settings: &PodSettings) -> Pod {
+        let workload = match settings.user.or((!self.platform_assigns_users).then_some(USER)) {
+            Some(user) => workload.user(user),
+            None => workload,
+        };
+        settings.pod(&workload, name)
+    }
+
+    /// The names of a Service, or of whatever else is `<name>.<namespace>.svc`, beside `parent`.
+    pub fn hosts(&self, name: &str, parent: &impl Object) -> [String; 4] {
+        let within = format!("{name}.{}", parent.namespace().unwrap_or_default());
+        [name.to_owned(), format!("{within}.svc"), format!("{within}.svc.{}", self.cluster_domain), within]
+    }
+}
+
+/// The whole of `main`: the agent if the first argument is `agent`, and otherwise the operator.
+pub fn main<C: Subcommand>(operator: fn() -> Operator, run: impl AsyncFnOnce(C) -> Result<()>) -> ExitCode {
+    if std::env::args_os().nth(1).is_none_or(|first| first != "agent") {
+        return operator().main();
+    }
+    let command = C::augment_subcommands(Command::new("agent")).subcommand(Command::new("install"));
+    let matches = command.subcommand_required(true).get_matches_from(std::env::args_os().skip(1));
+    let work = || -> Result<()> {
+        if matches.subcommand_name() == Some("install") {
+            return install();
+        }
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let result = runtime.block_on(run(C::from_arg_matches(&matches)?));
+        runtime.shutdown_timeout(Duration::ZERO);
+        result
+    };
+    work().map_or_else(
+        |error| {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+/// Init containers run again after a node's restart, when the last copy may be half written.
+fn install() -> Result<()> {
+    let draft = format!("{PROGRAM}.new");
+    std::fs::copy(std::env::current_exe()?, &draft)?;
+    Ok(std::fs::rename(draft, PROGRAM)?)
+}

@@ -1,0 +1,143 @@
+//! HTTP between an operator and its agents.
+
+use std::{
+    convert::Infallible,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http::StatusCode;
+use http_body_util::Full;
+use hyper::{body::Incoming, server::conn::http1, service::service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::{TcpListener, TcpStream},
+    time::{sleep, timeout},
+};
+use tokio_rustls::TlsAcceptor;
+use windvane::{
+    Error, Result,
+    serde::{Serialize, de::DeserializeOwned},
+    serde_json,
+};
+
+use crate::certificates::Identity;
+
+const HANDSHAKE: Duration = Duration::from_secs(10);
+
+/// What an agent is asked.
+pub type Request = http::Request<Incoming>;
+
+/// What it answers.
+pub type Answer = http::Response<Full<Bytes>>;
+
+/// A value as JSON, or an error's message.
+pub fn answer(result: Result<impl Serialize>) -> Answer {
+    let (status, body) = match result.and_then(|value| Ok(serde_json::to_string(&value)?)) {
+        Ok(json) => (StatusCode::OK, json),
+        Err(error) => (StatusCode::SERVICE_UNAVAILABLE, error.to_string()),
+    };
+    let mut answer = Answer::new(body.into());
+    *answer.status_mut() = status;
+    answer
+}
+
+/// Serves those who have a certificate of our authority. `identity` is read for each connection, so
+/// that a renewed one is used.
+pub async fn serve<F: Future<Output = Answer> + Send + 'static>(
+    port: u16,
+    identity: fn() -> Result<Identity>,
+    handle: impl Fn(Request) -> F + Clone + Send + Sync + 'static,
+) -> Result<Infallible> {
+    accept(port, move |stream| {
+        let handle = handle.clone();
+        async move {
+            let handshake = TlsAcceptor::from(std::sync::Arc::new(identity()?.server()?)).accept(stream);
+            converse(timeout(HANDSHAKE, handshake).await??, handle).await
+        }
+    })
+    .await
+}
+
+/// Serves anyone. For the kubelet's probes, which have no certificate.
+pub async fn serve_plain<F: Future<Output = Answer> + Send + 'static>(
+    port: u16,
+    handle: impl Fn(Request) -> F + Clone + Send + Sync + 'static,
+) -> Result<Infallible> {
+    accept(port, move |stream| converse(stream, handle.clone())).await
+}
+
+async fn accept<F: Future<Output = Result<()>> + Send + 'static>(
+    port: u16,
+    meet: impl Fn(TcpStream) -> F,
+) -> Result<Infallible> {
+    // The first serves both families, where the pod has IPv6 at all.
+    let any: [SocketAddr; 2] = [(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()];
+    let listener = TcpListener::bind(&any[..]).await?;
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => {
+                let _ = stream.set_nodelay(true);
+                tokio::spawn(meet(stream));
+            }
+            Err(_) => sleep(Duration::from_millis(100)).await,
+        }
+    }
+}
+
+async fn converse<F: Future<Output = Answer>>(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    handle: impl Fn(Request) -> F,
+) -> Result<()> {
+    let service = service_fn(|request| {
+        let answer = handle(request);
+        async { Ok::<_, Infallible>(answer.await) }
+    });
+    Ok(http1::Builder::new().timer(TokioTimer::new()).serve_connection(TokioIo::new(stream), service).await?)
+}
+
+/// A client for one pod.
+pub struct Caller {
+    client: reqwest::Client,
+    host: String,
+}
+
+impl Caller {
+    /// `host` is what its certificate must name. With an `address`, DNS is not asked.
+    pub fn new(identity: &Identity, host: &str, address: Option<IpAddr>) -> Result<Self> {
+        let mut client = reqwest::Client::builder().no_proxy().tls_backend_preconfigured(identity.client()?);
+        if let Some(address) = address {
+            client = client.resolve(host, (address, 0).into());
+        }
+        Ok(Self { client: client.connect_timeout(HANDSHAKE).build()?, host: host.to_owned() })
+    }
+
+    /// Reads JSON.
+    pub async fn get<T: DeserializeOwned>(&self, port: u16, path: &str) -> Result<T> {
+        read(self.client.get(self.url(port, path))).await
+    }
+
+    /// Sends a body, and reads JSON.
+    pub async fn post<T: DeserializeOwned>(
+        &self,
+        port: u16,
+        path: &str,
+        body: impl Into<reqwest::Body>,
+    ) -> Result<T> {
+        read(self.client.post(self.url(port, path)).body(body)).await
+    }
+
+    fn url(&self, port: u16, path: &str) -> String {
+        format!("https://{}:{port}{path}", self.host)
+    }
+}
+
+async fn read<T: DeserializeOwned>(request: reqwest::RequestBuilder) -> Result<T> {
+    let answer = request.send().await?;
+    match (answer.status().is_success(), answer.text().await?) {
+        (true, json) => Ok(serde_json::from_str(&json)?),
+        (false, message) => Err(Error::failed(message)),
+    }
+}

@@ -1,0 +1,29 @@
+//! What the operators of databases share. It knows no database.
+//!
+//! ```text
+//! operator ──observes, and gives orders, over mutual TLS──▶ agent ──runs──▶ database ──▶ volume
+//!     │                                                       ▲
+//!     └──starts──▶ errand: a pod with one job ◀──▶ store      └─ copied into the official image's pod
+//! ```
+//!
+//! | Module | Has |
+//! |---|---|
+//! | [`agent`] | putting the operator's program into a database's pod, and talking to it |
+//! | [`certificates`] | a private authority, and certificates that renew themselves |
+//! | [`errand`] | pods that do one job, such as a backup, and report |
+//! | [`pods`] | the settings that users have for pods, and what a pod's status means |
+//! | [`rolling`] | the order in which members may be disturbed |
+//! | [`schedule`] | when a backup is due, and which have expired |
+//! | [`store`] | S3 and volumes, as places for files |
+//! | [`volume`] | claims that grow, and outlive their parent |
+
+pub mod agent;
+pub mod certificates;
+pub mod errand;
+pub mod pods;
+pub mod rolling;
+pub mod schedule;
+pub mod store;
+pub mod volume;
+
+pub use object_store;

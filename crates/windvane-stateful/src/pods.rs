@@ -1,0 +1,165 @@
+//! The settings that users have for pods, and what a pod's status means.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use windvane::{
+    jiff::Timestamp,
+    k8s_openapi::{
+        api::core::v1::{
+            Affinity, ContainerStatus, LocalObjectReference, PodAffinityTerm, PodAntiAffinity, PodCondition,
+            Toleration, TopologySpreadConstraint, WeightedPodAffinityTerm,
+        },
+        apimachinery::pkg::apis::meta::v1::LabelSelector,
+    },
+    prelude::*,
+    serde_json::{Value, json},
+};
+
+/// Where pods run, and how they are marked.
+#[windvane::schema]
+#[derive(Default)]
+pub struct PodSettings {
+    /// More labels. Those that the operator sets cannot be changed.
+    pub labels: Option<BTreeMap<String, String>>,
+    /// More annotations.
+    pub annotations: Option<BTreeMap<String, String>>,
+    /// The labels that a node must have.
+    pub node_selector: Option<BTreeMap<String, String>>,
+    /// The taints that are tolerated.
+    pub tolerations: Option<Vec<Toleration>>,
+    /// Unless it has a `podAntiAffinity`, members keep off each other's nodes where they can.
+    pub affinity: Option<Affinity>,
+    /// Replaces the default, which spreads members over nodes and zones where it can.
+    pub topology_spread_constraints: Option<Vec<TopologySpreadConstraint>>,
+    /// The pods' priority class.
+    pub priority_class_name: Option<String>,
+    /// Secrets for pulling the images.
+    pub image_pull_secrets: Option<Vec<LocalObjectReference>>,
+    /// The user and group to run as. Default: 65532, or what the platform assigns.
+    #[schemars(range(min = 1, max = 2147483647))]
+    pub user: Option<u32>,
+}
+
+impl PodSettings {
+    pub(crate) fn pod(&self, workload: &Workload, name: &str) -> Pod {
+        let (given, mut spec) = (self.clone(), workload.template().spec.unwrap_or_default());
+        let apart = PodAffinityTerm {
+            topology_key: "kubernetes.io/hostname".into(),
+            label_selector: Some(LabelSelector {
+                match_labels: Some(workload.labels().clone()),
+                match_expressions: None,
+            }),
+            ..PodAffinityTerm::default()
+        };
+        let affinity = spec.affinity.insert(given.affinity.unwrap_or_default());
+        affinity.pod_anti_affinity.get_or_insert(PodAntiAffinity {
+            preferred_during_scheduling_ignored_during_execution: Some(vec![WeightedPodAffinityTerm {
+                weight: 100,
+                pod_affinity_term: apart,
+            }]),
+            required_during_scheduling_ignored_during_execution: None,
+        });
+        spec.topology_spread_constraints =
+            given.topology_spread_constraints.or(spec.topology_spread_constraints);
+        (spec.node_selector, spec.tolerations) = (given.node_selector, given.tolerations);
+        (spec.priority_class_name, spec.image_pull_secrets) =
+            (given.priority_class_name, given.image_pull_secrets);
+        // A Service named after a database would set variables that the database reads.
+        spec.enable_service_links = Some(false);
+        // Or each start would change the owner of every file.
+        spec.security_context.get_or_insert_default().fs_group_change_policy = Some("OnRootMismatch".into());
+
+        let mut pod = Pod { metadata: build::metadata(name), spec: Some(spec), status: None };
+        pod.labels_mut().extend(given.labels.into_iter().flatten().chain(workload.labels().clone()));
+        pod.metadata.annotations = given.annotations;
+        pod
+    }
+}
+
+/// Reads a pod's status.
+pub trait PodReading {
+    /// Its address, while it has one of its own.
+    fn address(&self) -> Option<IpAddr>;
+
+    /// Whether it has ended for good, as an evicted one has.
+    fn has_finished(&self) -> bool;
+
+    /// Whether its node says that its containers run. A node that is gone says nothing new.
+    fn is_running(&self) -> bool;
+
+    /// Whether the scheduler has found no node for it.
+    fn is_unschedulable(&self) -> bool;
+
+    /// Since when it has been ready, or has not.
+    fn readiness_since(&self) -> Timestamp;
+
+    /// Why it does not run, if Kubernetes says so.
+    fn obstacle(&self) -> Option<String>;
+}
+
+impl PodReading for Pod {
+    fn address(&self) -> Option<IpAddr> {
+        self.status.as_ref().filter(|_| !self.has_finished())?.pod_ip.as_ref()?.parse().ok()
+    }
+
+    fn has_finished(&self) -> bool {
+        self.status.iter().any(|status| matches!(status.phase.as_deref(), Some("Failed" | "Succeeded")))
+    }
+
+    fn is_running(&self) -> bool {
+        containers(self).any(|container| container.state.iter().any(|state| state.running.is_some()))
+    }
+
+    fn is_unschedulable(&self) -> bool {
+        condition(self, "PodScheduled").is_some_and(|scheduled| scheduled.status == "False")
+    }
+
+    fn readiness_since(&self) -> Timestamp {
+        let changed = condition(self, "Ready").and_then(|ready| ready.last_transition_time.clone());
+        changed.or(self.creation_timestamp()).map_or(Timestamp::MAX, |time| time.0)
+    }
+
+    fn obstacle(&self) -> Option<String> {
+        if self.is_unschedulable() {
+            return condition(self, "PodScheduled")?.message.clone();
+        }
+        let first = self.status.iter().flat_map(|status| status.init_container_statuses.iter().flatten());
+        first
+            .chain(containers(self))
+            .find_map(|container| container.state.as_ref()?.waiting.as_ref()?.message.clone())
+    }
+}
+
+pub(crate) fn containers(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
+    pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten())
+}
+
+fn condition<'a>(pod: &'a Pod, type_: &str) -> Option<&'a PodCondition> {
+    pod.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == type_)
+}
+
+/// A digest of a user's settings, by which to tell that a pod is outdated. What is unset or empty
+/// does not count, so a field that a later release adds changes no digest.
+pub fn digest(mut settings: Value) -> String {
+    fn trim(value: &mut Value) {
+        value.as_array_mut().into_iter().flatten().for_each(trim);
+        if let Value::Object(fields) = value {
+            fields.values_mut().for_each(trim);
+            fields.retain(|_, field| ![json!(null), json!({}), json!([])].contains(field));
+        }
+    }
+    trim(&mut settings);
+    settings.sort_all_objects();
+    names::digest(settings.to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_digest_is_of_what_is_set_and_never_changes() {
+        let set = json!({"pods": PodSettings { user: Some(7), ..PodSettings::default() }, "more": {"a": []}});
+        assert_eq!(digest(set), names::digest(r#"{"pods":{"user":7}}"#));
+    }
+}

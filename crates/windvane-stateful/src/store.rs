@@ -1,0 +1,176 @@
+//! S3 and volumes, as places for files. Only [errands](crate::errand) go there: the operator never
+//! reads a bucket's credentials, nor dials an address that a user has given.
+
+use std::{env, sync::Arc, time::Duration};
+
+use object_store::{
+    Certificate, ClientOptions, ObjectStore, RetryConfig, aws::AmazonS3Builder, local::LocalFileSystem,
+    path::Path, prefix::PrefixStore,
+};
+use windvane::{prelude::*, serde_json};
+
+const LOCATION: &str = "STORE_LOCATION";
+const AUTHORITY: &str = "STORE_AUTHORITY";
+const KEYS: [&str; 2] = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"];
+const MOUNT: &str = "/store";
+
+/// Where files are kept.
+#[windvane::schema]
+#[rule("has(self.s3) != has(self.volume)", "give either s3 or volume")]
+pub struct Location {
+    /// In a bucket.
+    pub s3: Option<S3>,
+    /// On a volume.
+    pub volume: Option<Claim>,
+    /// The folder in it, such as `backups/prod`.
+    #[schemars(length(max = 512))]
+    pub prefix: Option<String>,
+}
+
+/// A bucket of S3, or of anything that speaks its protocol.
+#[windvane::schema]
+#[rule(
+    "has(self.credentialsSecret) != has(self.workloadIdentity)",
+    "give either credentialsSecret or workloadIdentity"
+)]
+pub struct S3 {
+    /// Its name.
+    #[schemars(length(max = 255), regex(pattern = "^[A-Za-z0-9._-]+$"))]
+    pub bucket: String,
+    /// The server's URL, with `https://` or `http://`. Default: AWS.
+    #[schemars(length(max = 512), regex(pattern = r"^https?://[^\s@?#]+$"))]
+    pub endpoint: Option<String>,
+    /// The region.
+    #[default("us-east-1")]
+    #[schemars(length(max = 63), regex(pattern = "^[A-Za-z0-9_-]+$"))]
+    pub region: String,
+    /// A Secret with `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`.
+    #[schemars(length(min = 1, max = 253))]
+    pub credentials_secret: Option<String>,
+    /// A ServiceAccount to which the platform gives an AWS role, by IRSA or EKS Pod Identity.
+    #[schemars(length(min = 1, max = 253))]
+    pub workload_identity: Option<String>,
+    /// A Secret whose `ca.crt` has signed the server's certificate, if no public authority has.
+    #[schemars(length(min = 1, max = 253))]
+    pub ca_secret: Option<String>,
+}
+
+/// A volume that the user provides.
+#[windvane::schema]
+pub struct Claim {
+    /// A PersistentVolumeClaim in the same namespace.
+    #[schemars(length(min = 1, max = 253))]
+    pub claim_name: String,
+}
+
+impl Location {
+    /// In the operator: adds `process` to an errand's workload, with all that [`open`] needs.
+    pub fn attach(&self, workload: Workload, process: Process) -> Result<Workload> {
+        self.folder()?;
+        let mut process = process.env(LOCATION, serde_json::to_string(self)?);
+        if let Some(Claim { claim_name }) = &self.volume {
+            process = process.mount_claim(MOUNT, claim_name);
+        }
+        let Some(s3) = &self.s3 else { return Ok(workload.container(process)) };
+        if let Some(secret) = &s3.credentials_secret {
+            process = KEYS.iter().fold(process, |process, key| process.env_from_secret(key, secret, key));
+        }
+        if let Some(secret) = &s3.ca_secret {
+            process = process.env_from_secret(AUTHORITY, secret, "ca.crt");
+        }
+        Ok(workload.container(process).pod(|pod| pod.service_account_name.clone_from(&s3.workload_identity)))
+    }
+
+    fn folder(&self) -> Result<Path> {
+        path(self.prefix.as_deref().unwrap_or_default())
+    }
+}
+
+/// A path below a [`Location`], which cannot lead out of it.
+pub fn path(text: &str) -> Result<Path> {
+    Path::parse(text.trim()).map_err(Error::invalid)
+}
+
+/// In an errand: the location that was [attached](Location::attach).
+pub fn open() -> Result<Arc<dyn ObjectStore>> {
+    let location: Location = serde_json::from_str(&env::var(LOCATION)?)?;
+    let store: Arc<dyn ObjectStore> = match &location.s3 {
+        // A value that came from `echo` ends in a line break.
+        Some(s3) => Arc::new(bucket(s3, |name| Some(env::var(name).ok()?.trim().to_owned()))?.build()?),
+        None => Arc::new(LocalFileSystem::new_with_prefix(MOUNT)?.with_fsync(true)),
+    };
+    Ok(Arc::new(PrefixStore::new(store, location.folder()?)))
+}
+
+/// Without credentials the library would ask the cloud's metadata address, for the node's own.
+fn bucket(s3: &S3, variable: impl Fn(&str) -> Option<String>) -> Result<AmazonS3Builder> {
+    const IDENTITIES: [[&str; 2]; 2] = [
+        ["AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN"],
+        ["AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"],
+    ];
+    let (ways, lack) = match &s3.workload_identity {
+        Some(account) => {
+            (&IDENTITIES[..], format!("the platform gives ServiceAccount {account} no AWS role"))
+        }
+        None => (&[KEYS][..], format!("{} must not be empty", KEYS.join(" and "))),
+    };
+    let value = |name: &&str| variable(name).filter(|value| !value.is_empty());
+    let way = ways.iter().find(|names| names.iter().all(|name| value(name).is_some()));
+    let mut builder = AmazonS3Builder::new().with_bucket_name(&s3.bucket).with_region(&s3.region);
+    for name in way.ok_or_else(|| Error::invalid(lack))? {
+        builder = builder.with_config(name.to_lowercase().parse()?, value(name).unwrap_or_default());
+    }
+
+    // This fails only if a provider is installed already.
+    let _ = (*crate::certificates::provider()).clone().install_default();
+    // A limit on silence, and none on the whole, which grows with the file.
+    let mut options =
+        ClientOptions::new().with_timeout_disabled().with_read_timeout(Duration::from_secs(120));
+    for authority in Certificate::from_pem_bundle(variable(AUTHORITY).unwrap_or_default().as_bytes())? {
+        options = options.with_root_certificate(authority);
+    }
+    if let Some(endpoint) = &s3.endpoint {
+        options = options.with_allow_http(endpoint.starts_with("http://"));
+        builder = builder.with_endpoint(endpoint.trim_end_matches('/'));
+    }
+    Ok(builder
+        .with_client_options(options)
+        .with_retry(RetryConfig { max_retries: 4, ..RetryConfig::default() }))
+}
+
+#[cfg(test)]
+mod tests {
+    use object_store::aws::AmazonS3ConfigKey;
+    use windvane::serde_json::json;
+
+    use super::*;
+
+    fn builder(way: &str, set: &[&str]) -> Result<AmazonS3Builder> {
+        let s3 = serde_json::from_value(json!({"bucket": "b", way: "name"})).unwrap();
+        bucket(&s3, |name| set.contains(&name).then(|| name.to_lowercase()))
+    }
+
+    #[test]
+    fn no_client_is_made_without_the_credentials_that_were_asked_for() {
+        let role = ["AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN"];
+        assert!(builder("credentialsSecret", &KEYS[..1]).is_err());
+        assert!(builder("credentialsSecret", &role).is_err());
+        assert!(builder("workloadIdentity", &KEYS).unwrap_err().to_string().contains("no AWS role"));
+
+        let pod = ["AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"];
+        for (set, key) in
+            [(role, AmazonS3ConfigKey::RoleArn), (pod, AmazonS3ConfigKey::ContainerAuthorizationTokenFile)]
+        {
+            assert_eq!(
+                builder("workloadIdentity", &set).unwrap().get_config_value(&key),
+                Some(set[1].to_lowercase())
+            );
+        }
+    }
+
+    #[test]
+    fn a_path_is_the_same_with_slashes_around_it_and_cannot_lead_out() {
+        assert_eq!(path("/a/b/").unwrap(), path("a/b").unwrap());
+        assert_eq!(path("a/../../b").unwrap_err().reason(), "Invalid");
+    }
+}

@@ -1,0 +1,128 @@
+//! Claims that grow, never shrink, and outlive their parent.
+
+use windvane::{access::Owns, kube::core::ObjectMeta, prelude::*};
+
+/// Each member's own volume.
+#[windvane::schema]
+pub struct Storage {
+    /// Its size, such as `10Gi`. A larger one grows the volumes, if their class allows. They never shrink.
+    #[schemars(length(max = 16), regex(pattern = r"^[0-9]+(\.[0-9]+)?([KMGT]i|[kMGT])$"))]
+    pub size: String,
+    /// The StorageClass of new volumes. Default: the cluster's own.
+    pub storage_class_name: Option<String>,
+    /// What becomes of the volumes and the credentials when this object is deleted.
+    #[default(WhenDeleted::Retain)]
+    pub when_deleted: WhenDeleted,
+}
+
+/// The fate of data whose object is deleted.
+#[windvane::schema]
+#[derive(Copy)]
+pub enum WhenDeleted {
+    /// It stays, and a new object of the same name takes it back.
+    Retain,
+    /// It goes too.
+    Delete,
+}
+
+impl Storage {
+    /// Whether data outlives the object.
+    pub fn is_retained(&self) -> bool {
+        self.when_deleted == WhenDeleted::Retain
+    }
+
+    /// The same, with the size of the largest claim if that is more. A new member must fit the others' data.
+    pub fn no_less_than<'a>(&self, claims: impl IntoIterator<Item = &'a PersistentVolumeClaim>) -> Self {
+        let sizes = claims.into_iter().filter_map(requested).map(str::to_owned).chain([self.size.clone()]);
+        Self { size: sizes.max_by_key(|size| bytes(size)).unwrap_or_default(), ..self.clone() }
+    }
+
+    /// Whether a class is asked for, and a claim has another.
+    pub fn is_of_another_class(&self, claim: &PersistentVolumeClaim) -> bool {
+        let wanted = &self.storage_class_name;
+        wanted.is_some() && claim.spec.iter().any(|spec| spec.storage_class_name != *wanted)
+    }
+
+    /// Makes or updates a claim. `existing` is the child of that name, if there is one.
+    ///
+    /// Returns why it cannot grow, if so. That is no reason to fail a pass
+    /// that may have a member to heal.
+    pub async fn provide(
+        &self,
+        cx: &Context<impl Owns<PersistentVolumeClaim>>,
+        metadata: ObjectMeta,
+        existing: Option<&PersistentVolumeClaim>,
+    ) -> Result<Option<String>> {
+        let (name, held) =
+            (metadata.name.clone().unwrap_or_default(), existing.and_then(|claim| claim.spec.as_ref()));
+        let apply = async |size: &str| {
+            let mut claim =
+                PersistentVolumeClaim { metadata: metadata.clone(), ..build::volume_claim(&name, size) };
+            claim.spec.get_or_insert_default().storage_class_name =
+                held.map_or(&self.storage_class_name, |spec| &spec.storage_class_name).clone();
+            cx.apply(claim).retained_if(self.is_retained()).await.map(drop)
+        };
+        let Some(requested) = existing.and_then(requested) else {
+            return apply(&self.size).await.map(|()| None);
+        };
+        let mut trouble = None;
+        // The API lets only a bound claim change.
+        if bytes(&self.size) > bytes(requested) && existing.is_some_and(is_bound) {
+            match apply(&self.size).await {
+                Ok(()) => return Ok(None),
+                Err(refusal) => trouble = Some(refusal.to_string()),
+            }
+        }
+        apply(requested).await.map(|()| trouble)
+    }
+
+    /// How many bytes a member may count on: what is asked for, unless its volume has yet to grow to that.
+    pub fn usable(&self, claim: Option<&PersistentVolumeClaim>) -> u64 {
+        let capacity =
+            claim.and_then(|claim| bytes(&claim.status.as_ref()?.capacity.as_ref()?.get("storage")?.0));
+        bytes(&self.size).into_iter().chain(capacity).min().unwrap_or(0)
+    }
+}
+
+fn requested(claim: &PersistentVolumeClaim) -> Option<&str> {
+    Some(&claim.spec.as_ref()?.resources.as_ref()?.requests.as_ref()?.get("storage")?.0)
+}
+
+/// Whether a claim has its volume.
+pub fn is_bound(claim: &PersistentVolumeClaim) -> bool {
+    claim.spec.iter().any(|spec| spec.volume_name.as_ref().is_some_and(|name| !name.is_empty()))
+}
+
+/// Whether the volume behind a claim has been deleted.
+pub fn is_lost(claim: &PersistentVolumeClaim) -> bool {
+    claim.status.iter().any(|status| status.phase.as_deref() == Some("Lost"))
+}
+
+/// A quantity, such as `1.5Gi`, rounded up.
+pub fn bytes(quantity: &str) -> Option<u64> {
+    const BINARY: [&str; 6] = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
+    const DECIMAL: [&str; 8] = ["m", "", "k", "M", "G", "T", "P", "E"];
+    let number = quantity.trim_end_matches(char::is_alphabetic);
+    let power =
+        |units: &[&str]| Some(units.iter().position(|unit| **unit == quantity[number.len()..])? as i32);
+    let scale =
+        power(&BINARY).map(|at| 1024f64.powi(at + 1)).or(power(&DECIMAL).map(|at| 1000f64.powi(at - 1)))?;
+    // Less a trifle, or 1.1 × 1000 would round up to 1101.
+    Some((number.parse::<f64>().ok()? * scale * (1.0 - f64::EPSILON * 2.0)).ceil() as u64)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_size_is_the_same_as_typed_and_as_the_server_stores_it() {
+        for (typed, stored, bytes) in [
+            ("1.5Gi", "1536Mi", 3 << 29),
+            ("1.1k", "1100", 1100),
+            ("1.1Gi", "1181116006400m", 1_181_116_007),
+            ("12M", "12e6", 12_000_000),
+        ] {
+            assert_eq!([typed, stored].map(super::bytes), [Some(bytes); 2], "{typed}");
+        }
+        assert_eq!(super::bytes("1GB"), None);
+    }
+}

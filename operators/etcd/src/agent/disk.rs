@@ -1,0 +1,126 @@
+//! A member's volume. Every change is safe against a power cut at any point.
+//!
+//! | Path | Holds |
+//! |---|---|
+//! | `record.json` | the [`Record`] |
+//! | `etcd/` | etcd's data |
+//! | `staged.db` | a snapshot that has been delivered |
+//! | `next/` | restored data, until it takes the place of `etcd/` |
+
+use std::{
+    fs::{self, File},
+    io::{self, ErrorKind, Write},
+    path::{Path, PathBuf},
+};
+
+use etcd_api::Origin;
+use serde::{Deserialize, Serialize};
+use windvane::{Result, serde_json};
+
+use super::protocol::Task;
+
+const RECORD: &str = "record.json";
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Record {
+    pub epoch: u32,
+    /// To go back to, if the task is given up.
+    pub earlier_epoch: u32,
+    pub origin: Option<Origin>,
+    /// What has been ordered and is not yet done.
+    pub task: Option<Task>,
+    /// Whether `next/` is whole, so that only putting it in place is left of the task.
+    pub is_restored: bool,
+    pub staged: Option<String>,
+}
+
+#[derive(Clone)]
+pub struct Disk(pub PathBuf);
+
+impl Disk {
+    pub fn data(&self) -> PathBuf {
+        self.0.join("etcd")
+    }
+
+    pub fn database(&self) -> PathBuf {
+        self.data().join("member/snap/db")
+    }
+
+    pub fn staged(&self) -> PathBuf {
+        self.0.join("staged.db")
+    }
+
+    pub fn next(&self) -> PathBuf {
+        self.0.join("next")
+    }
+
+    /// etcd makes its log whole and then renames it, and from then on ignores how it was told to begin.
+    pub fn has_log(&self) -> io::Result<bool> {
+        let Some(files) = if_present(fs::read_dir(self.data().join("member/wal")))? else { return Ok(false) };
+        let files = files.collect::<io::Result<Vec<_>>>()?;
+        Ok(files.iter().any(|file| file.path().extension().is_some_and(|kind| kind == "wal")))
+    }
+
+    pub fn read(&self) -> io::Result<Record> {
+        let bytes = if_present(fs::read(self.0.join(RECORD)))?;
+        Ok(bytes.map(|bytes| serde_json::from_slice(&bytes)).transpose()?.unwrap_or_default())
+    }
+
+    pub fn write(&self, record: &Record) -> Result<()> {
+        let draft = self.0.join("record.new");
+        let mut file = File::create(&draft)?;
+        file.write_all(&serde_json::to_vec(record)?)?;
+        file.sync_all()?;
+        fs::rename(draft, self.0.join(RECORD))?;
+        Ok(File::open(&self.0)?.sync_all()?)
+    }
+
+    /// Puts `next/` in the place of `etcd/`, unless that has been done.
+    pub fn swap(&self) -> Result<()> {
+        if self.next().try_exists()? {
+            clear(&self.data())?;
+            fs::rename(self.next(), self.data())?;
+        }
+        if_present(fs::remove_file(self.staged()))?;
+        Ok(File::open(&self.0)?.sync_all()?)
+    }
+}
+
+pub fn clear(folder: &Path) -> io::Result<()> {
+    if_present(fs::remove_dir_all(folder)).map(drop)
+}
+
+pub fn sync_tree(path: &Path) -> io::Result<()> {
+    if path.is_dir() {
+        fs::read_dir(path)?.try_for_each(|entry| sync_tree(&entry?.path()))?;
+    }
+    File::open(path)?.sync_all()
+}
+
+/// Any other error, such as a lack of permission, must not pass for an empty volume.
+fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_swap_that_is_repeated_keeps_the_restored_data() {
+        let folder = tempfile::tempdir().unwrap();
+        let disk = Disk(folder.path().into());
+        fs::create_dir_all(disk.data().join("member/wal")).unwrap();
+        assert!(!disk.has_log().unwrap());
+        fs::create_dir_all(disk.next().join("member/wal")).unwrap();
+        fs::write(disk.next().join("member/wal/0-0.wal"), "").unwrap();
+        for _ in 0..2 {
+            disk.swap().unwrap();
+            assert!(disk.has_log().unwrap());
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! What is done with snapshots, in pods that have the store attached.
+
+use bytes::Bytes;
+use etcd_api::Snapshot;
+use tokio::io::{AsyncWriteExt, sink};
+use windvane::{
+    Error, Result,
+    futures::{Stream, TryStreamExt},
+    jiff::Timestamp,
+    k8s_openapi::apimachinery::pkg::apis::meta::v1::Time,
+};
+use windvane_stateful::{
+    agent::Caller,
+    certificates::Identity,
+    object_store::{self, ObjectStoreExt, buffered::BufWriter},
+    store,
+};
+
+use super::protocol::{AGENT_PORT, CLIENT_PORT, PEER, STAGE, TLS_FOLDER};
+use crate::{
+    client::{Client, refusal},
+    snapshot::{self, Verified},
+};
+
+/// Each is 10 MiB of memory.
+const PARTS_AT_ONCE: usize = 2;
+
+/// The file appears only if the whole snapshot has come and matches its hash.
+pub async fn back_up(host: &str, file: &str) -> Result<Snapshot> {
+    let mut upload = BufWriter::new(store::open()?, store::path(file)?).with_max_concurrency(PARTS_AT_ONCE);
+    let client =
+        Client::new(&Identity::from_folder(TLS_FOLDER, "")?, &format!("{host}:{CLIENT_PORT}"), host)?;
+    // A member that is cut off would give a snapshot too, and an old one.
+    let taken_at = Time(Timestamp::now());
+    client.members().await?;
+    let status = client.status().await?;
+    let chunks = client.snapshot().await?.map_ok(|chunk| chunk.blob).map_err(refusal);
+    let sent = match snapshot::copy(chunks, &mut upload).await {
+        Ok(sent) => sent,
+        Err(error) => {
+            let _ = upload.abort().await;
+            return Err(Error::failed(error).context("cannot copy the snapshot"));
+        }
+    };
+    upload.shutdown().await?;
+    let Verified { bytes, sha256 } = verify(file).await.map_err(Error::failed)?;
+    if sha256 != sent.sha256 {
+        return Err(Error::failed("the store gives back another file than it was sent"));
+    }
+    Ok(Snapshot { taken_at, revision: status.header.revision, version: status.version, bytes, sha256 })
+}
+
+pub async fn verify(file: &str) -> Result<Verified> {
+    let read = async { snapshot::copy(download(file).await?, &mut sink()).await };
+    read.await.map_err(|error| error.context(format_args!("the snapshot {file}")))
+}
+
+/// To a member's agent, which stages it under `id`.
+pub async fn deliver(file: &str, host: &str, id: &str) -> Result<()> {
+    verify(file).await?;
+    let body = download(file).await?.map_err(Box::<dyn std::error::Error + Send + Sync>::from);
+    let agent = Caller::new(&Identity::from_folder(TLS_FOLDER, PEER)?, host, None)?;
+    agent.post(AGENT_PORT, &format!("{STAGE}{id}"), reqwest::Body::wrap_stream(body)).await
+}
+
+pub async fn discard(file: &str) -> Result<()> {
+    match store::open()?.delete(&store::path(file)?).await {
+        Err(object_store::Error::NotFound { .. }) => Ok(()),
+        result => Ok(result?),
+    }
+}
+
+async fn download(file: &str) -> Result<impl Stream<Item = Result<Bytes>> + use<>> {
+    match store::open()?.get(&store::path(file)?).await {
+        Err(object_store::Error::NotFound { .. }) => Err(Error::invalid("there is no such file")),
+        found => Ok(found?.into_stream().map_err(Error::from)),
+    }
+}

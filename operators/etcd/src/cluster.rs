@@ -1,0 +1,144 @@
+//! One pass of an EtcdCluster: provide, observe, plan, act.
+
+use std::collections::BTreeSet;
+
+use etcd_api::EtcdCluster;
+use windvane::{k8s_openapi::api::policy::v1::PodDisruptionBudget, prelude::*};
+use windvane_stateful::{agent::Flags, pods};
+
+use crate::{
+    act::Actor,
+    agent::protocol::CLIENT_PORT,
+    heritage::Heritage,
+    objects::Objects,
+    observe::{Holdings, observe},
+    plan::{self, Awaited, Seat, Step, Wish},
+    report::{Reporter, explain},
+    security,
+    source::Source,
+};
+
+/// No watch tells of what happens inside etcd, so it is asked: after a step, while waiting, and at rest.
+const AT_ONCE: Duration = Duration::from_millis(50);
+const SOON: Duration = Duration::from_millis(400);
+const NOW_AND_THEN: Duration = Duration::from_secs(10);
+/// For how long after a pod has changed it is `SOON`.
+const BUSY: Duration = Duration::from_secs(60);
+
+pub type Cx = Context<Clusters>;
+
+pub struct Clusters {
+    pub flags: Flags,
+}
+
+#[windvane::reconciler(
+    owns(Pod, PersistentVolumeClaim, Secret, Service, PodDisruptionBudget),
+    reads(etcd_api::EtcdBackup)
+)]
+impl Reconciler for Clusters {
+    type Resource = EtcdCluster;
+
+    async fn reconcile(&self, cluster: &EtcdCluster, cx: &Context<Self>) -> Result<Next> {
+        let (spec, objects) = (&cluster.spec, &Objects { cluster, flags: &self.flags });
+        let held = &Holdings::read(cx).await?;
+        let heritage = Heritage::of(cluster, held)?;
+        let is_new = cx.status(|status| status.epoch == 0);
+        // Inherited volumes have had their restore, unless they turn out to be empty.
+        let mut source = match spec.restore.as_ref().filter(|_| is_new && !heritage.is_inherited) {
+            Some(restore) => Some(Source::to_restore(cx, restore, heritage.version).await?),
+            None => None,
+        };
+        if let Some(source) = source.as_ref().filter(|_| held.claims.is_empty()) {
+            Actor::verify(cx, objects, source).await?;
+        }
+
+        let endpoint = |seat| format!("https://{}:{CLIENT_PORT}", objects.member_host(seat));
+        let endpoints = (0..spec.replicas).map(endpoint).collect();
+        let identities = security::provide(cx, objects, !held.claims.is_empty(), endpoints).await?;
+        for service in objects.services() {
+            cx.apply(service).await?;
+        }
+
+        let seen = &observe(cx, objects, held, &identities, &heritage).await?;
+        let reporter = Reporter { cx, objects, held, seen };
+        reporter.status();
+        if seen.view.roster.is_none() && seen.view.epoch > 0 && spec.recover_lost_quorum {
+            source = Source::last_backup(cx, cluster).await?;
+        }
+        let is_blank = seen.view.epoch == 0 && seen.view.places.values().all(plan::Place::is_gone);
+        if let Some(restore) = spec.restore.as_ref().filter(|_| is_blank && source.is_none()) {
+            source = Some(Source::to_restore(cx, restore, heritage.version).await?);
+        }
+        let wish = Wish {
+            replicas: spec.replicas,
+            inherits: heritage.is_inherited,
+            recovers: spec.recover_lost_quorum,
+            snapshot: source.as_ref().map(Source::id),
+        };
+
+        // A pod or a claim that is refused, as by a quota, must not keep the others from being healed.
+        let provided = provide(cx, objects, held, &heritage, plan::seats(&wish, &seen.view)).await;
+        let step = plan::next(&wish, &seen.view);
+        if !matches!(step, Step::Deliver(_)) && !held.claims.is_empty() {
+            for errand in &held.errands {
+                cx.delete(errand).await?;
+            }
+        }
+        let (event, message) = reporter.describe(&step);
+        let taken = Actor { cx, objects, held, seen, source: source.as_ref() }.take(&step).await;
+        match taken {
+            Ok(()) => event.into_iter().for_each(|reason| cx.event(reason, &message)),
+            Err(error) if error.reason() == "Waiting" => {
+                return Ok(Next::poll(format_args!("{message}: {error}"), SOON));
+            }
+            Err(error) => return Err(error),
+        }
+        if let (Err(error), Step::Wait(_) | Step::Done) = (provided, &step) {
+            return Ok(Next::poll(error, NOW_AND_THEN / 4));
+        }
+
+        let changes = held.pods.values().map(pods::PodReading::readiness_since);
+        let is_busy = changes.max().is_none_or(|last| cx.now().duration_since(last).unsigned_abs() < BUSY);
+        Ok(match step {
+            Step::Done => Next::After(NOW_AND_THEN),
+            Step::Defragment(_) if seen.view.alarms.is_empty() && cluster.is_ready() => Next::After(SOON),
+            // It can end by itself, or by something that no watch sees.
+            Step::Stuck(impasse) => return Err(Error::failed(message).with_reason(explain(impasse).0)),
+            Step::Wait(Awaited::ToCatchUp(_)) => Next::poll(message, SOON / 2),
+            Step::Wait(_) => Next::poll(message, if is_busy { SOON } else { NOW_AND_THEN / 4 }),
+            _ => Next::poll(message, AT_ONCE),
+        })
+    }
+}
+
+/// Gives each seat its claim and its pod. A pod is never changed: it is deleted in its turn, and made anew.
+async fn provide(
+    cx: &Cx,
+    objects: &Objects<'_>,
+    held: &Holdings,
+    heritage: &Heritage,
+    seats: BTreeSet<Seat>,
+) -> Result<()> {
+    const SIZED: &str = "VolumesSized";
+    let (mut result, mut missized) = (Ok(()), None);
+    if heritage.storage.size != objects.cluster.spec.storage.size {
+        missized = Some(format!("the volumes have {}, and cannot shrink", heritage.storage.size));
+    }
+    for seat in seats {
+        let claim = held.claims.get(&seat);
+        let provide = async {
+            let metadata = objects.claim_metadata(seat, heritage.annotations.clone());
+            missized = heritage.storage.provide(cx, metadata, claim).await?.or(missized.take());
+            if !held.pods.contains_key(&seat) {
+                cx.apply(objects.pod(seat, heritage, claim)?).await?;
+            }
+            Ok(())
+        };
+        result = result.and(provide.await);
+    }
+    match missized {
+        Some(why) => cx.condition(SIZED, false, "SizeRefused", why),
+        None => cx.remove_condition(SIZED),
+    }
+    result.and(cx.apply(objects.budget(cx.status(|status| status.replicas))).await.map(drop))
+}

@@ -1,0 +1,44 @@
+//! An operator for etcd. `docs/operators/etcd.md` is its manual.
+//!
+//! ```text
+//! pods, claims ─┐                                  ┌─▶ pods, claims
+//! agents ───────┼─▶ observe ─▶ View ─▶ plan ─▶ act ┼─▶ an order to an agent
+//! etcd ─────────┘                      one step    └─▶ etcd's membership and maintenance APIs
+//! ```
+//!
+//! A member has a *seat*, a number that gives it its name, its pod and its claim. The pod's first
+//! process is the agent. With data on its volume, that starts etcd by itself. With none it starts
+//! nothing until it is ordered to, so a member that has lost its disk can never vote again.
+//!
+//! Every cluster begins as one member, with no data, a snapshot or a survivor's, and grows by learners.
+
+mod act;
+mod agent;
+mod backup;
+mod client;
+mod cluster;
+mod heritage;
+mod objects;
+mod observe;
+mod plan;
+mod report;
+mod schedule;
+mod security;
+mod snapshot;
+mod source;
+mod version;
+
+use windvane::prelude::*;
+
+/// The operator, with its three kinds.
+pub fn operator() -> Operator {
+    Operator::new("etcd")
+        .control_with(|flags| Ok(cluster::Clusters { flags }))
+        .control_with(|flags| Ok(backup::Backups { flags }))
+        .control(schedule::Schedules)
+}
+
+/// The whole program: the operator, or with `agent` as its first argument, the agent.
+pub fn main() -> ExitCode {
+    windvane_stateful::agent::main(operator, agent::run)
+}

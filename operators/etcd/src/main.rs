@@ -1,0 +1,5 @@
+//! The etcd operator, and its agent.
+
+fn main() -> std::process::ExitCode {
+    etcd_operator::main()
+}

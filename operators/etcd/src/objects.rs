@@ -1,0 +1,171 @@
+//! The Kubernetes objects of a cluster, and their names.
+//!
+//! The names, labels and annotations are on retained volumes: later releases must go on reading them.
+
+use std::collections::BTreeMap;
+
+use etcd_api::EtcdCluster;
+use windvane::{
+    k8s_openapi::{
+        api::{
+            core::v1::{HTTPGetAction, Probe},
+            policy::v1::{PodDisruptionBudget, PodDisruptionBudgetSpec},
+        },
+        apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString},
+    },
+    kube::{Resource, core::ObjectMeta},
+    prelude::*,
+    serde_json::json,
+};
+use windvane_stateful::agent::Flags;
+
+use crate::{
+    agent::protocol::{CLIENT_PORT, DATA_FOLDER, PEER_PORT, PROBE_PORT, TLS_FOLDER},
+    heritage::Heritage,
+    plan::Seat,
+};
+
+const SEAT_LABEL: &str = "etcd.windvane.dev/seat";
+/// On a pod: a digest of what the *user* has asked of it. How a release of the operator renders that
+/// is not in it, so an upgrade restarts nothing.
+const SETTINGS_ANNOTATION: &str = "etcd.windvane.dev/settings";
+/// The most that etcd recommends.
+const MAX_QUOTA: u64 = 8 << 30;
+
+pub struct Objects<'a> {
+    pub cluster: &'a EtcdCluster,
+    pub flags: &'a Flags,
+}
+
+pub fn seat_of(object: &impl Resource) -> Option<Seat> {
+    object.labels().get(SEAT_LABEL)?.parse().ok()
+}
+
+impl Objects<'_> {
+    pub fn name(&self, suffix: &str) -> String {
+        names::child(&self.cluster.name_any(), suffix)
+    }
+
+    pub fn member(&self, seat: Seat) -> String {
+        self.name(&seat.to_string())
+    }
+
+    /// The Service for clients, in DNS.
+    pub fn host(&self) -> String {
+        self.in_dns(&self.name(""))
+    }
+
+    pub fn member_host(&self, seat: Seat) -> String {
+        self.in_dns(&format!("{}.{}", self.member(seat), self.name("members")))
+    }
+
+    pub fn peer_url(&self, seat: Seat) -> String {
+        format!("https://{}:{PEER_PORT}", self.member_host(seat))
+    }
+
+    /// The one that leads to the members that serve, and the one that gives each its name.
+    pub fn services(&self) -> [Service; 2] {
+        let clients = Process::new("etcd", "").port("client", CLIENT_PORT);
+        let mut members =
+            self.workload().container(clients.clone().port("peer", PEER_PORT)).headless_service();
+        members.metadata.name = Some(self.name("members"));
+        // They need each other in order to become ready.
+        members.spec.get_or_insert_default().publish_not_ready_addresses = Some(true);
+        [self.workload().container(clients).service(), members]
+    }
+
+    /// A drain may take one member, and only while all are there.
+    pub fn budget(&self, voters: u8) -> PodDisruptionBudget {
+        let spec = PodDisruptionBudgetSpec {
+            min_available: Some(IntOrString::Int(i32::from(self.cluster.spec.replicas.max(voters)) - 1)),
+            selector: Some(LabelSelector {
+                match_labels: Some(self.workload().labels().clone()),
+                match_expressions: None,
+            }),
+            ..PodDisruptionBudgetSpec::default()
+        };
+        PodDisruptionBudget { metadata: build::metadata(&self.name("")), spec: Some(spec), status: None }
+    }
+
+    pub fn claim_metadata(&self, seat: Seat, annotations: BTreeMap<String, String>) -> ObjectMeta {
+        let labels = Some([(SEAT_LABEL.into(), seat.to_string())].into());
+        ObjectMeta { labels, annotations: Some(annotations), ..build::metadata(&self.member(seat)) }
+    }
+
+    pub fn pod(&self, seat: Seat, heritage: &Heritage, claim: Option<&PersistentVolumeClaim>) -> Result<Pod> {
+        let (spec, name, host) = (&self.cluster.spec, self.member(seat), self.member_host(seat));
+        let size = heritage.storage.usable(claim);
+        // The rest is for the log, and for the copy that defragmenting or restoring makes.
+        let mut settings = BTreeMap::from([
+            ("quota-backend-bytes", (size / 4).min(MAX_QUOTA).to_string()),
+            ("auto-compaction-retention", "1h".to_owned()),
+        ]);
+        settings.extend(spec.settings.iter().flatten().map(|(flag, value)| match value {
+            IntOrString::Int(number) => (&**flag, number.to_string()),
+            IntOrString::String(text) => (&**flag, text.trim().to_owned()),
+        }));
+        let settings = Vec::from_iter(settings.iter().map(|(flag, value)| format!("--{flag}={value}")));
+        let args = Vec::from_iter(
+            ["member", &name, &host, "--"].into_iter().chain(settings.iter().map(String::as_str)),
+        );
+
+        let etcd = Process::new("etcd", &spec.image.clone().unwrap_or_else(|| heritage.version.image()))
+            .port("client", CLIENT_PORT)
+            .port("peer", PEER_PORT)
+            .requests("100m", "256Mi")
+            .mount_claim(DATA_FOLDER, &name)
+            .mount_secret(TLS_FOLDER, &self.name("tls"));
+        let mut flags = self.flags.clone();
+        flags.agent_image = spec.agent_image.clone().or(flags.agent_image);
+        let workload = flags.inject(self.workload(), etcd, &args)?.pod(|pod| {
+            (pod.hostname, pod.subdomain) = (Some(name.clone()), Some(self.name("members")));
+            for etcd in &mut pod.containers {
+                etcd.resources = spec.resources.clone().or(etcd.resources.take());
+                etcd.readiness_probe = Some(probe("/readyz", 1, 3));
+                // Defragmenting a large database holds this up too.
+                etcd.liveness_probe = Some(probe("/livez", 10, 30));
+            }
+        });
+        let mut pod = flags.pod(workload, &name, &spec.pods.clone().unwrap_or_default());
+        pod.labels_mut().insert(SEAT_LABEL.into(), seat.to_string());
+        pod.annotations_mut().insert(SETTINGS_ANNOTATION.into(), self.digest(heritage, claim));
+        Ok(pod)
+    }
+
+    pub fn is_outdated(&self, pod: &Pod, heritage: &Heritage, claim: Option<&PersistentVolumeClaim>) -> bool {
+        pod.annotations().get(SETTINGS_ANNOTATION) != Some(&self.digest(heritage, claim))
+    }
+
+    fn digest(&self, heritage: &Heritage, claim: Option<&PersistentVolumeClaim>) -> String {
+        let spec = &self.cluster.spec;
+        let has_quota = spec.settings.iter().any(|settings| settings.contains_key("quota-backend-bytes"));
+        let size = (!has_quota).then(|| heritage.storage.usable(claim).min(4 * MAX_QUOTA));
+        windvane_stateful::pods::digest(json!({
+            "version": heritage.version.to_string(), "image": spec.image, "agentImage": spec.agent_image, "size": size,
+            "resources": spec.resources, "settings": spec.settings, "pods": spec.pods,
+        }))
+    }
+
+    fn workload(&self) -> Workload {
+        Workload::new(self.cluster, "")
+    }
+
+    fn in_dns(&self, name: &str) -> String {
+        format!("{name}.{}.svc", self.cluster.namespace().unwrap_or_default())
+    }
+}
+
+fn probe(path: &str, period: i32, failures: i32) -> Probe {
+    let get = HTTPGetAction {
+        port: IntOrString::Int(PROBE_PORT.into()),
+        path: Some(path.into()),
+        ..Default::default()
+    };
+    Probe {
+        http_get: Some(get),
+        period_seconds: Some(period),
+        timeout_seconds: Some(3),
+        failure_threshold: Some(failures),
+        ..Probe::default()
+    }
+}

@@ -1,0 +1,240 @@
+//! Reading a cluster's objects, its agents and its etcd into a [`View`].
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+};
+
+use serde::Deserialize;
+use tokio::time::{sleep, timeout};
+use windvane::{futures::future::join_all, jiff::Timestamp, prelude::*};
+use windvane_stateful::{agent::Caller, pods::PodReading, volume};
+
+use crate::{
+    agent::protocol::{AGENT_PORT, CLIENT_PORT, PEER_PORT, REPORT},
+    client::{self, Client},
+    cluster::Cx,
+    heritage::Heritage,
+    objects::{Objects, seat_of},
+    plan::{self, Data, Member, Place, Seat, View, Vitals, Volume},
+    security::Identities,
+    version::Version,
+};
+
+/// For each question. A member that is slower counts as silent, which never makes a step less safe.
+const PATIENCE: Duration = Duration::from_secs(2);
+const MAX_SEATS: Seat = 9;
+
+/// A cluster's pods and claims.
+pub struct Holdings {
+    pub pods: BTreeMap<Seat, Pod>,
+    pub claims: BTreeMap<Seat, PersistentVolumeClaim>,
+    pub errands: Vec<Pod>,
+}
+
+/// A view, and what acting on it and reporting it need besides.
+pub struct Observation {
+    pub view: View,
+    pub lines: BTreeMap<Seat, Line>,
+    /// The oldest that answers.
+    pub version: Option<Version>,
+}
+
+/// The connections to one pod.
+pub struct Line {
+    pub agent: Caller,
+    pub etcd: Client,
+}
+
+#[derive(Default)]
+struct Answers {
+    report: Option<plan::Report>,
+    status: Option<client::MemberStatus>,
+    members: Option<Vec<client::Member>>,
+}
+
+impl Holdings {
+    pub async fn read(cx: &Cx) -> Result<Self> {
+        let claims = cx.children::<PersistentVolumeClaim>().await?.into_iter();
+        let (pods, errands): (Vec<_>, _) =
+            cx.children::<Pod>().await?.into_iter().partition(|pod| seat_of(pod).is_some());
+        Ok(Self {
+            pods: pods.into_iter().filter_map(|pod| Some((seat_of(&pod)?, pod))).collect(),
+            claims: claims.filter_map(|claim| Some((seat_of(&claim)?, claim))).collect(),
+            errands,
+        })
+    }
+
+    fn place(&self, seat: Seat, objects: &Objects, heritage: &Heritage, now: Timestamp) -> Place {
+        let claim = self.claims.get(&seat);
+        let volume = claim.map_or(Volume::Absent, |claim| match () {
+            () if claim.metadata.deletion_timestamp.is_some() => Volume::Leaving,
+            () if volume::is_lost(claim) => Volume::Lost,
+            () if volume::is_bound(claim) => Volume::Bound,
+            () if heritage.storage.is_of_another_class(claim) => Volume::Mistaken,
+            () => Volume::Unbound,
+        });
+        // After an outage of all, the last to come back has as long as if it alone had gone.
+        let ready = self.pods.values().filter(|pod| pod.is_ready()).map(Pod::readiness_since).min();
+        let patience = i64::from(objects.cluster.spec.replace_after_seconds);
+        let pod = self.pods.get(&seat).map(|pod| {
+            let since = pod.readiness_since().max(ready.unwrap_or(now));
+            let is_in_grace = pod.metadata.deletion_timestamp.as_ref().is_some_and(|end| now < end.0);
+            plan::Pod {
+                is_outdated: objects.is_outdated(pod, heritage, claim),
+                is_ready: pod.is_ready(),
+                is_running: pod.is_running(),
+                is_unschedulable: pod.is_unschedulable(),
+                is_ending: pod.metadata.deletion_timestamp.is_some(),
+                has_finished: pod.has_finished(),
+                is_overdue: !pod.is_ready() && !is_in_grace && now.as_second() - since.as_second() > patience,
+            }
+        });
+        Place { volume, pod, ..Place::default() }
+    }
+}
+
+pub async fn observe(
+    cx: &Cx,
+    objects: &Objects<'_>,
+    held: &Holdings,
+    identities: &Identities,
+    heritage: &Heritage,
+) -> Result<Observation> {
+    // By address, since DNS lags. Whoever has taken the address over lacks the certificate, or the name.
+    let mut lines = BTreeMap::new();
+    for (seat, address) in held.pods.iter().filter_map(|(seat, pod)| Some((*seat, pod.address()?))) {
+        let host = objects.member_host(seat);
+        let etcd =
+            Client::new(&identities.client, &SocketAddr::new(address, CLIENT_PORT).to_string(), &host)?;
+        lines.insert(seat, Line { agent: Caller::new(&identities.peer, &host, Some(address))?, etcd });
+    }
+    let ask = async |(seat, line): (&Seat, &Line)| (*seat, line.ask(&objects.member(*seat)).await);
+    let answers = BTreeMap::from_iter(join_all(lines.iter().map(|line| ask(line))).await);
+
+    let epochs = answers.values().filter_map(|answers| Some(answers.report.as_ref()?.epoch));
+    let mut view = View { epoch: epochs.fold(cx.status(|status| status.epoch), u32::max), ..View::default() };
+    let seats = held.pods.keys().chain(held.claims.keys());
+    view.places = seats.map(|seat| (*seat, held.place(*seat, objects, heritage, cx.now()))).collect();
+    let mut oldest = None;
+    for (seat, Answers { report, status, members }) in answers {
+        let is_current = report.as_ref().is_some_and(|report| report.epoch == view.epoch);
+        let place = view.places.entry(seat).or_default();
+        place.report = report;
+        let Some(status) = status.filter(|_| is_current) else { continue };
+        oldest = oldest.into_iter().chain(Version::parse(&status.version)).min();
+        place.vitals = Some(Vitals {
+            id: status.header.member_id,
+            leads: status.leader == status.header.member_id,
+            is_in_sync: members.is_some(),
+            size: status.size,
+            size_in_use: status.size_in_use,
+            quota: status.quota,
+        });
+        if let Some(members) = members.filter(|_| view.roster.is_none()) {
+            view.roster = Some(roster(objects, members)?);
+            if status.errors.iter().any(|error| error.contains("alarm:")) {
+                view.alarms = timeout(PATIENCE, lines[&seat].etcd.alarms()).await??;
+            }
+        }
+    }
+    if let Some(leader) = view.leader() {
+        for seat in Vec::from_iter(view.learners().filter(|seat| view.vitals(*seat).is_some())) {
+            let follows = patiently(lines[&seat].follows(&lines[&leader])).await == Some(true);
+            view.places
+                .entry(seat)
+                .or_default()
+                .vitals
+                .iter_mut()
+                .for_each(|vitals| vitals.is_in_sync = follows);
+        }
+    }
+    // It costs more to ask, and matters only once some data is gone.
+    let is_short = view.places.values().any(Place::is_gone)
+        || view.places.len() < usize::from(cx.status(|status| status.replicas));
+    if view.roster.is_none() && is_short {
+        let survivors = view.places.iter_mut().filter(|(_, place)| place.data() == Some(Data::Present));
+        join_all(survivors.map(|(seat, place)| lines[seat].ask_survivor(objects, *seat, place))).await;
+    }
+    Ok(Observation { view, lines, version: oldest })
+}
+
+impl Line {
+    async fn ask(&self, name: &str) -> Answers {
+        let Some(report) = self.report(name, "").await else { return Answers::default() };
+        let (status, members) = match report.data {
+            Data::Present => tokio::join!(patiently(self.etcd.status()), patiently(self.etcd.members())),
+            _ => (None, None),
+        };
+        Answers { report: Some(report), status, members }
+    }
+
+    async fn report(&self, name: &str, query: &str) -> Option<plan::Report> {
+        let report: plan::Report = patiently(self.agent.get(AGENT_PORT, &format!("{REPORT}{query}"))).await?;
+        Some(report).filter(|report| report.name == name)
+    }
+
+    /// Whether a learner applies what is committed now. etcd's own test for a promotion, that it has
+    /// nine tenths of the log, is also passed by one that has long been cut off.
+    async fn follows(&self, leader: &Self) -> Result<bool> {
+        leader.etcd.alarms().await?;
+        let mark = leader.etcd.status().await?.applied;
+        for _ in 0..5 {
+            if self.etcd.status().await?.applied >= mark {
+                return Ok(true);
+            }
+            sleep(Duration::from_millis(50)).await;
+        }
+        Ok(false)
+    }
+
+    async fn ask_survivor(&self, objects: &Objects<'_>, seat: Seat, place: &mut Place) {
+        /// As etcd tells a member that joins, which it does with no quorum too.
+        #[derive(Deserialize)]
+        struct Peer {
+            #[serde(rename = "peerURLs")]
+            urls: Vec<String>,
+            #[serde(rename = "isLearner", default)]
+            is_learner: bool,
+        }
+
+        let peers = patiently(self.agent.get::<Option<Vec<Peer>>>(PEER_PORT, "/members")).await;
+        place.voters = peers.and_then(|peers| {
+            let voters = peers.into_iter().flatten().filter(|peer| !peer.is_learner);
+            voters.map(|peer| seat_at(objects, &peer.urls)).collect::<Option<BTreeSet<Seat>>>()
+        });
+        let again = self.report(&objects.member(seat), "?revision").await;
+        if let Some((report, again)) =
+            place.report.as_mut().zip(again).filter(|(one, other)| one.nonce == other.nonce)
+        {
+            report.revision = again.revision;
+        }
+    }
+}
+
+async fn patiently<T>(question: impl Future<Output = Result<T>>) -> Option<T> {
+    timeout(PATIENCE, question)
+        .await
+        .ok()?
+        .inspect_err(|error| windvane::tracing::debug!("no answer: {error}"))
+        .ok()
+}
+
+fn roster(objects: &Objects, members: Vec<client::Member>) -> Result<BTreeMap<Seat, Member>> {
+    let seated = |member: client::Member| {
+        let seat = seat_at(objects, &member.peer_urls).ok_or_else(|| {
+            let why = format!(
+                "member {:x} at {} was added by hand: remove it",
+                member.id,
+                member.peer_urls.join(",")
+            );
+            Error::failed(why).with_reason("ForeignMember")
+        })?;
+        Ok((seat, Member { id: member.id, votes: !member.is_learner, has_started: !member.name.is_empty() }))
+    };
+    members.into_iter().map(seated).collect()
+}
+
+fn seat_at(objects: &Objects, peer_urls: &[String]) -> Option<Seat> {
+    (0..MAX_SEATS).find(|seat| peer_urls == [objects.peer_url(*seat)])
+}

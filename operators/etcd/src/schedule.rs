@@ -1,0 +1,89 @@
+//! One EtcdBackupSchedule: it makes EtcdBackups, and expires them.
+
+use etcd_api::{BackupPhase, EtcdBackup, EtcdBackupSchedule, EtcdBackupSpec};
+use windvane::{jiff::Timestamp, k8s_openapi::apimachinery::pkg::apis::meta::v1::Time, prelude::*};
+use windvane_stateful::schedule::{self, Times};
+
+/// Those that have failed are kept for their messages.
+const KEEP_FAILED: usize = 3;
+
+pub struct Schedules;
+
+#[windvane::reconciler(owns(EtcdBackup))]
+impl Reconciler for Schedules {
+    type Resource = EtcdBackupSchedule;
+
+    async fn reconcile(&self, plan: &EtcdBackupSchedule, cx: &Context<Self>) -> Result<Next> {
+        let spec = &plan.spec;
+        let Times { last: due, next } = schedule::around(&spec.schedule, cx.now())?;
+        let mut backups = cx.children::<EtcdBackup>().await?;
+        // An earlier schedule of this name may have been for another cluster.
+        backups.retain(|backup| backup.spec.cluster == spec.cluster);
+        let in_phase = |phase| {
+            let all = backups.iter().filter(move |backup| phase_of(backup) == phase && !backup.spec.expired);
+            all.map(|backup| (time_of(backup), backup))
+        };
+        let success = in_phase(BackupPhase::Succeeded).map(|(time, _)| time).max();
+        let last = cx.status(|status| {
+            status.last_success_time = success.map(Time).or(status.last_success_time.take());
+            status.last_schedule_time.clone().or(plan.creation_timestamp())
+        });
+
+        if !spec.suspend
+            && last.is_none_or(|last| last.0 < due)
+            && in_phase(BackupPhase::Running).next().is_none()
+        {
+            // The name comes from the time, so one that is asked for twice is made once.
+            let name = names::child(&plan.name_any(), &due.strftime("%Y%m%d-%H%M").to_string());
+            if backups.iter().all(|backup| backup.name_any() != name) {
+                let (cluster, to, timeout_seconds) =
+                    (spec.cluster.clone(), spec.to.clone(), spec.timeout_seconds);
+                cx.apply(EtcdBackup::new(
+                    &name,
+                    EtcdBackupSpec { cluster, to, timeout_seconds, expired: false },
+                ))
+                .retained()
+                .await?;
+            }
+            cx.status(|status| status.last_schedule_time = Some(Time(due)));
+        }
+
+        for backup in schedule::expired(in_phase(BackupPhase::Succeeded), spec.keep.into()) {
+            expire(cx, backup).await?;
+        }
+        let spent = backups.iter().filter(|backup| phase_of(backup) == BackupPhase::Expired);
+        for backup in spent.chain(schedule::expired(in_phase(BackupPhase::Failed), KEEP_FAILED)) {
+            cx.delete(backup).await?;
+        }
+
+        match in_phase(BackupPhase::Failed)
+            .filter(|(time, _)| Some(*time) > success)
+            .max_by_key(|(time, _)| *time)
+        {
+            Some((_, failed)) => {
+                let why =
+                    failed.status.as_ref().and_then(|status| status.failure.clone()).unwrap_or_default();
+                let message = format_args!("EtcdBackup {} has failed: {why}", failed.name_any());
+                Ok(Next::poll(message, cx.now().duration_until(next).unsigned_abs()))
+            }
+            None => Ok(Next::At(next)),
+        }
+    }
+}
+
+async fn expire(cx: &Context<Schedules>, backup: &EtcdBackup) -> Result<()> {
+    // This loses a file, so it must not rest on an old `keep`.
+    cx.checkpoint().await?;
+    let spec = EtcdBackupSpec { expired: true, ..backup.spec.clone() };
+    cx.apply(EtcdBackup::new(&backup.name_any(), spec)).retained().await.map(drop)
+}
+
+fn phase_of(backup: &EtcdBackup) -> BackupPhase {
+    backup.status.as_ref().map(|status| status.phase).unwrap_or_default()
+}
+
+/// When it was taken, or else when it was asked for.
+fn time_of(backup: &EtcdBackup) -> Timestamp {
+    let taken = backup.status.as_ref().and_then(|status| Some(status.snapshot.as_ref()?.taken_at.clone()));
+    taken.or(backup.creation_timestamp()).map_or(Timestamp::MAX, |time| time.0)
+}

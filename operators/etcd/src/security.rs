@@ -1,0 +1,68 @@
+//! A cluster's certificates, and the Secrets that hold them.
+//!
+//! Clients and peers have an authority each, so that a client cannot speak raft or order an agent.
+
+use windvane::prelude::*;
+use windvane_stateful::certificates::{Authority, Identity, Subject};
+
+use crate::{
+    agent::protocol::{CLIENT_PORT, PEER},
+    cluster::Cx,
+    objects::Objects,
+};
+
+const CLIENTS: (&str, [&str; 2]) = ("etcd clients", ["ca.crt", "ca.key"]);
+const PEERS: (&str, [&str; 2]) = ("etcd peers", ["peer-ca.crt", "peer-ca.key"]);
+/// If a user turns on etcd's own authentication, this is its administrator.
+const ADMIN: &str = "root";
+
+/// What the operator connects with.
+pub struct Identities {
+    pub client: Identity,
+    pub peer: Identity,
+}
+
+/// `endpoints` are the members' own addresses, for the binding.
+pub async fn provide(
+    cx: &Cx,
+    objects: &Objects<'_>,
+    has_data: bool,
+    endpoints: Vec<String>,
+) -> Result<Identities> {
+    let (now, cluster, flags) = (cx.now(), objects.cluster, objects.flags);
+    let credentials = (cx.credentials(objects.name("ca")))
+        .generate(CLIENTS.1, || Authority::generate(CLIENTS.0, now))
+        .generate(PEERS.1, || Authority::generate(PEERS.0, now))
+        .retained_if(cluster.spec.storage.is_retained())
+        .in_use(has_data)
+        .await?;
+    let renew = |(name, keys), held: &Option<Secret>, prefix, subject| {
+        let current = held.as_ref().and_then(|secret| Identity::from_secret(secret, prefix));
+        Authority::open(name, &credentials, keys)?.renew(current, &subject, now)
+    };
+
+    // A wildcard needs two labels after it.
+    let members = Vec::from(&flags.hosts(&format!("*.{}", objects.name("members")), cluster)[1..]);
+    let all = [&members[..], &flags.hosts(&objects.name(""), cluster), &["localhost".into()]].concat();
+    let held = cx.child::<Secret>(objects.name("tls")).await?;
+    let server = renew(CLIENTS, &held, "", Subject { name: "server", hosts: &all })?;
+    let peer = renew(PEERS, &held, PEER, Subject { name: "peer", hosts: &members })?;
+    cx.apply(build::secret(&objects.name("tls"), server.entries("").chain(peer.entries(PEER)))).await?;
+
+    let (name, host) = (objects.name("binding"), objects.host());
+    let client = renew(CLIENTS, &cx.child::<Secret>(&name).await?, "", Subject { name: ADMIN, hosts: &[] })?;
+    let facts = [
+        ("type", "etcd".to_owned()),
+        ("provider", "windvane".to_owned()),
+        ("uri", format!("https://{host}:{CLIENT_PORT}")),
+        ("host", host),
+        ("port", CLIENT_PORT.to_string()),
+        ("username", ADMIN.to_owned()),
+        ("endpoints", endpoints.join(",")),
+    ];
+    let binding =
+        build::secret(&name, client.entries("").chain(facts.map(|(key, value)| (key.to_owned(), value))));
+    cx.apply(Secret { type_: Some("servicebinding.io/etcd".into()), ..binding }).await?;
+    cx.status(|status| status.binding = Some(etcd_api::Binding { name }));
+    Ok(Identities { client, peer })
+}

@@ -1,0 +1,76 @@
+//! What is refused, and what is made, with no nodes.
+
+use etcd_api::{EtcdBackup, EtcdCluster};
+use windvane::{jiff::Timestamp, prelude::*, serde_json::Value};
+use windvane_test::{Clock, TestCluster, json};
+
+use crate::rig::{AGENTS, SAMPLE};
+
+fn store(mut spec: Value) -> Value {
+    spec["storage"]["size"] = spec["storage"].get("size").cloned().unwrap_or(json!("1Gi"));
+    json!({"metadata": {"name": "store"}, "spec": spec})
+}
+
+#[tokio::test]
+async fn bad_input_is_refused_at_apply_with_its_cause() {
+    let cluster = TestCluster::new().await;
+    cluster.run(etcd_operator::operator).await.kill();
+    let refusal = async |spec| cluster.try_apply::<EtcdCluster>(&store(spec)).await.unwrap_err();
+    for (spec, cause) in [
+        (json!({"replicas": 10}), "spec.replicas"),
+        (json!({"replicas": 0}), "spec.replicas"),
+        (json!({"version": "3.5"}), "3.6 and 3.7 are supported"),
+        (json!({"version": "3.6.10"}), "before 3.6.11"),
+        (json!({"version": 3.6}), "version"),
+        (json!({"storage": {"size": "100Mi"}}), "at least 1Gi"),
+        (json!({"storage": {"size": "1GB"}}), "spec.storage.size"),
+        (json!({"settings": {"unsafe-no-fsync": "true"}}), "only these can be set"),
+        (json!({"restore": {}}), "either backup or from"),
+    ] {
+        let refusal = refusal(spec).await;
+        assert!(refusal.contains(cause), "{refusal}");
+    }
+
+    cluster.apply_yaml::<EtcdCluster>(SAMPLE).await;
+    assert!(refusal(json!({"version": "3.8"})).await.contains("cannot skip"));
+    cluster.try_apply::<EtcdCluster>(&store(json!({"version": "3.7.1"}))).await.unwrap();
+    assert!(refusal(json!({"version": "3.6.18"})).await.contains("cannot go back"));
+    cluster.patch_status::<EtcdCluster>("store", json!({"epoch": 1})).await;
+    assert!(
+        refusal(json!({"version": "3.7", "restore": {"backup": "b"}})).await.contains("makes a new cluster")
+    );
+
+    let backup =
+        json!({"metadata": {"name": "b"}, "spec": {"cluster": "store", "to": {"s3": {"bucket": "b"}}}});
+    assert!(
+        cluster
+            .try_apply::<EtcdBackup>(&backup)
+            .await
+            .unwrap_err()
+            .contains("credentialsSecret or workloadIdentity")
+    );
+}
+
+#[tokio::test]
+async fn retained_data_keeps_its_authority_and_its_version_and_certificates_renew() {
+    let (cluster, clock) = (TestCluster::new().await, Clock::stopped_at(Timestamp::now()));
+    let _operator =
+        cluster.run(etcd_operator::operator).flags(["--agent-image", AGENTS[0]]).clock(&clock).await;
+    cluster.try_apply::<EtcdCluster>(&store(json!({"version": "3.7"}))).await.unwrap();
+    let pod = cluster.exists::<Pod>("store-2").await;
+    let first = cluster.exists::<Secret>("store-binding").await.data.unwrap();
+    clock.advance(Duration::from_secs(200 * 24 * 3600));
+    let renewed = cluster
+        .until::<Secret>("store-binding", |it| it.data.as_ref().unwrap()["tls.crt"] != first["tls.crt"])
+        .await;
+    assert_eq!(renewed.data.unwrap()["ca.crt"], first["ca.crt"]);
+    assert_eq!(cluster.exists::<Pod>("store-2").await.uid(), pod.uid());
+
+    cluster.delete::<EtcdCluster>("store").await;
+    cluster.gone::<Pod>("store-2").await;
+    cluster.apply_yaml::<EtcdCluster>(SAMPLE).await;
+    assert!(cluster.condition::<EtcdCluster>("store", "Stalled", "VersionRefused").await.contains("3.7.5"));
+    cluster.delete::<Secret>("store-ca").await;
+    cluster.patch::<EtcdCluster>("store", json!({"spec": {"version": "3.7"}})).await;
+    cluster.condition::<EtcdCluster>("store", "Stalled", "CredentialsLost").await;
+}
