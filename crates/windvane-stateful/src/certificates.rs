@@ -1,7 +1,7 @@
 //! A private certificate authority, and certificates that renew themselves.
 //!
-//! Nothing is recorded about a certificate. It is kept for as long as a peer would still accept it
-//! half a life from now, under every name that it needs.
+//! Nothing is recorded about a certificate. It is kept for as long as a peer would still accept it,
+//! now and half a life from now, under every name that it needs.
 
 use std::{path::Path, sync::Arc, time::Duration};
 
@@ -142,10 +142,13 @@ impl Identity {
     }
 
     fn check(&self, subject: &Subject, now: Timestamp) -> Result<()> {
-        let later = UnixTime::since_unix_epoch(now.as_duration().unsigned_abs() + LIFE / 2);
+        let [now, later] = [Duration::ZERO, LIFE / 2]
+            .map(|on| UnixTime::since_unix_epoch(now.as_duration().unsigned_abs() + on));
         // This compares the key with the certificate.
         self.client()?;
-        self.doorman()?.verify_client_cert(&self.der()?, &[], later)?;
+        for time in [now, later] {
+            self.doorman()?.verify_client_cert(&self.der()?, &[], time)?;
+        }
         let visitor = WebPkiServerVerifier::builder_with_provider(self.roots()?, provider()).build()?;
         for host in subject.hosts {
             let host = ServerName::try_from(host.replace('*', "any"))?;
@@ -222,6 +225,8 @@ mod tests {
         assert!(is_kept(&ours, &hosts[..1], 182));
         assert!(!is_kept(&ours, &hosts[..1], 183));
         assert!(!is_kept(&ours, &hosts, 0));
+        let early = renew(&ours, None, &hosts[..1], 30);
+        assert!(renew(&ours, Some(early.clone()), &hosts[..1], 0) != early);
         assert!(!is_kept(&theirs, &hosts[..1], 0));
 
         let mismatched = Identity { key: new_key().unwrap().serialize_pem(), ..first.clone() };

@@ -4,7 +4,7 @@
 //! to repeat.
 
 use windvane::{
-    access::Owns,
+    access::{Deletes, Owns},
     prelude::*,
     serde::{Serialize, de::DeserializeOwned},
     serde_json,
@@ -34,21 +34,24 @@ pub enum Progress<T> {
 /// In the operator: starts `pod` unless one of its name is there, and reads how far that is.
 /// The caller deletes it, once its report is recorded.
 pub async fn run<T: DeserializeOwned>(
-    cx: &Context<impl Owns<Pod> + windvane::access::Deletes<Pod>>,
+    cx: &Context<impl Owns<Pod> + Deletes<Pod>>,
     mut pod: Pod,
 ) -> Result<Progress<T>> {
-    let Some(live) =
-        cx.child::<Pod>(pod.name_any()).await?.filter(|live| live.metadata.deletion_timestamp.is_none())
-    else {
-        let spec = pod.spec.get_or_insert_default();
-        (spec.restart_policy, spec.termination_grace_period_seconds) = (Some("OnFailure".into()), Some(1));
-        for container in &mut spec.containers {
-            container.termination_message_policy = Some("FallbackToLogsOnError".into());
-        }
-        cx.apply(pod).await?;
-        return Ok(Progress::Running { failures: 0, trouble: None });
-    };
-    let container = containers(&live).next();
+    if let Some(live) = cx.child::<Pod>(pod.name_any()).await? {
+        return follow(cx, &live).await;
+    }
+    let spec = pod.spec.get_or_insert_default();
+    (spec.restart_policy, spec.termination_grace_period_seconds) = (Some("OnFailure".into()), Some(1));
+    for container in &mut spec.containers {
+        container.termination_message_policy = Some("FallbackToLogsOnError".into());
+    }
+    cx.apply(pod).await?;
+    Ok(Progress::Running { failures: 0, trouble: None })
+}
+
+/// Reads how far a pod is that [`run`] has started. One that was evicted is deleted, to be started anew.
+pub async fn follow<T: DeserializeOwned>(cx: &Context<impl Deletes<Pod>>, live: &Pod) -> Result<Progress<T>> {
+    let container = containers(live).next().filter(|_| live.metadata.deletion_timestamp.is_none());
     let states = container.into_iter().flat_map(|container| [&container.state, &container.last_state]);
     let ending = states.flatten().find_map(|state| state.terminated.as_ref());
     let message = ending.and_then(|ending| ending.message.as_deref().or(ending.reason.as_deref()));
@@ -57,7 +60,7 @@ pub async fn run<T: DeserializeOwned>(
         return Ok(report.map_or_else(Progress::Refused, Progress::Done));
     }
     if live.has_finished() {
-        cx.delete(&live).await?;
+        cx.delete(live).await?;
     }
     let last_words = message.and_then(|message| message.lines().next_back());
     let trouble = last_words.map(|line| line.trim_start_matches("error: ").to_owned()).or(live.obstacle());

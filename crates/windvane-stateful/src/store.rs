@@ -133,7 +133,9 @@ fn bucket(s3: &S3, variable: impl Fn(&str) -> Option<String>) -> Result<AmazonS3
         options = options.with_allow_http(endpoint.starts_with("http://"));
         builder = builder.with_endpoint(endpoint.trim_end_matches('/'));
     }
+    // Not every server has the call that deletes many.
     Ok(builder
+        .with_disable_bulk_delete(true)
         .with_client_options(options)
         .with_retry(RetryConfig { max_retries: 4, ..RetryConfig::default() }))
 }

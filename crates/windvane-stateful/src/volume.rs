@@ -31,16 +31,22 @@ impl Storage {
         self.when_deleted == WhenDeleted::Retain
     }
 
-    /// The same, with the size of the largest claim if that is more. A new member must fit the others' data.
+    /// The same, with the size of the largest bound claim if that is more. A new member must fit the others' data.
     pub fn no_less_than<'a>(&self, claims: impl IntoIterator<Item = &'a PersistentVolumeClaim>) -> Self {
-        let sizes = claims.into_iter().filter_map(requested).map(str::to_owned).chain([self.size.clone()]);
+        let sizes = claims
+            .into_iter()
+            .filter(|claim| is_bound(claim))
+            .filter_map(requested)
+            .map(str::to_owned)
+            .chain([self.size.clone()]);
         Self { size: sizes.max_by_key(|size| bytes(size)).unwrap_or_default(), ..self.clone() }
     }
 
-    /// Whether a class is asked for, and a claim has another.
-    pub fn is_of_another_class(&self, claim: &PersistentVolumeClaim) -> bool {
-        let wanted = &self.storage_class_name;
-        wanted.is_some() && claim.spec.iter().any(|spec| spec.storage_class_name != *wanted)
+    /// Whether a claim is larger than is asked for, or of another class. Neither can be changed.
+    pub fn is_mistaken(&self, claim: &PersistentVolumeClaim) -> bool {
+        let class = &self.storage_class_name;
+        class.is_some() && claim.spec.iter().any(|spec| spec.storage_class_name != *class)
+            || requested(claim).and_then(bytes) > bytes(&self.size)
     }
 
     /// Makes or updates a claim. `existing` is the child of that name, if there is one.

@@ -1,4 +1,4 @@
-use std::{borrow::Cow, fmt};
+use std::{borrow::Cow, fmt, time::Duration};
 
 /// A result whose error is an [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -14,6 +14,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// | [`Error::waiting`] | `Ready=False`, `Reconciling=True` | as [`Next::wait`](crate::Next::wait) |
 pub struct Error {
     pub(crate) class: Class,
+    pub(crate) poll: Option<Duration>,
     reason: Cow<'static, str>,
     message: String,
 }
@@ -43,12 +44,17 @@ impl Error {
         Self::new(Class::Waiting, "Waiting", message)
     }
 
+    /// As [`waiting`](Self::waiting), for something that no watch can see: look again after `delay`.
+    pub fn poll(message: impl fmt::Display, delay: Duration) -> Self {
+        Self { poll: Some(delay), ..Self::waiting(message) }
+    }
+
     pub(crate) fn stale(what: impl fmt::Display) -> Self {
         Self::new(Class::Stale, "Outdated", format_args!("{what} changed during the reconcile"))
     }
 
     fn new(class: Class, reason: &'static str, message: impl fmt::Display) -> Self {
-        Self { class, reason: reason.into(), message: format!("{message:#}") }
+        Self { class, poll: None, reason: reason.into(), message: format!("{message:#}") }
     }
 
     /// Sets the `reason` of the conditions: one word in upper camel case.

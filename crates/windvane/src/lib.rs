@@ -63,6 +63,7 @@ mod controller;
 mod error;
 mod events;
 mod kind;
+mod lease;
 mod listen;
 mod metrics;
 pub mod names;

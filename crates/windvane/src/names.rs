@@ -61,7 +61,8 @@ fn is_lower(c: char) -> bool {
     c.is_ascii_lowercase() || c.is_ascii_digit()
 }
 
-pub(crate) fn is_dns_label(text: &str) -> bool {
+/// Whether a text is at most 63 lower-case letters, digits and inner `-`.
+pub fn is_dns_label(text: &str) -> bool {
     text.len() <= MAX_LABEL && is_word(text, is_lower, &['-'])
 }
 

@@ -10,7 +10,7 @@ use crate::{
     cluster::Cx,
     objects::Objects,
     observe::{Holdings, Line, Observation},
-    plan::{Seat, Seed, Step},
+    plan::{Impasse, Seat, Seed, Step},
     source::{Errand, Source},
 };
 
@@ -61,6 +61,14 @@ impl Actor<'_> {
             Step::DeleteVolume(seat) => cx.delete(held.claims.get(&seat).ok_or_else(unplanned)?).await,
             Step::DeletePod(seat) => cx.delete(pod(seat)?).await,
             Step::AbandonPod(seat) => cx.delete(pod(seat)?).forced().await,
+            Step::Stuck(Impasse::NoSpace) => {
+                // etcd counts what a compaction has freed only at its next commit, and a full one makes
+                // none. Beginning a snapshot does.
+                for line in seen.lines.values() {
+                    let _ = call(async { line.etcd.snapshot().await.map(drop) }).await;
+                }
+                Ok(())
+            }
             Step::Wait(_) | Step::Stuck(_) | Step::Done => Ok(()),
         }
     }

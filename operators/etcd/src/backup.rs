@@ -1,6 +1,6 @@
 //! One EtcdBackup: an errand that takes it, and later one that deletes its file.
 
-use etcd_api::{BackupPhase, EtcdBackup, EtcdCluster};
+use etcd_api::{BackupPhase, EtcdBackup, EtcdCluster, Snapshot};
 use windvane::{jiff::Timestamp, prelude::*};
 use windvane_stateful::{
     agent::Flags,
@@ -13,6 +13,7 @@ use crate::{
 };
 
 const ATTEMPTS: i32 = 3;
+const RETRY: Duration = Duration::from_secs(5);
 
 pub struct Backups {
     pub flags: Flags,
@@ -25,12 +26,10 @@ impl Reconciler for Backups {
     async fn reconcile(&self, backup: &EtcdBackup, cx: &Context<Self>) -> Result<Next> {
         let created = backup.creation_timestamp().map_or(cx.now(), |time| time.0);
         let (namespace, stamp) = (backup.namespace().unwrap_or_default(), created.strftime("%Y%m%dT%H%M%SZ"));
-        // A file's name has 255 bytes at most. The time sets it apart from a deleted backup's of the same name.
-        let file = format!(
-            "{namespace}/{}/{stamp}-{}.db",
-            backup.spec.cluster,
-            names::label_value(&backup.name_any())
-        );
+        // Another Kubernetes cluster may have the same manifests and the same bucket.
+        let (name, unique) =
+            (names::label_value(&backup.name_any()), names::digest(backup.uid().unwrap_or_default()));
+        let file = format!("{namespace}/{}/{stamp}-{name}-{}.db", backup.spec.cluster, &unique[..8]);
         let (phase, file) = cx.status(|status| (status.phase, status.file.get_or_insert(file).clone()));
         let source = Source { location: backup.spec.to.clone(), file };
 
@@ -73,31 +72,12 @@ impl Backups {
         created: Timestamp,
         cx: &Context<Self>,
     ) -> Result<Option<Next>> {
-        let name = &backup.spec.cluster;
-        let is_quorate =
-            |cluster: &EtcdCluster| cluster.status.iter().any(|status| status.ready_replicas > 0);
-        let has_begun = !cx.children::<Pod>().await?.is_empty();
-        let progress = match cx.get::<EtcdCluster>(name).await? {
-            Some(cluster) if has_begun || is_quorate(&cluster) => {
-                cx.status(|status| {
-                    status.cluster_uid = status.cluster_uid.take().filter(|_| has_begun).or(cluster.uid())
-                });
-                let objects = Objects { cluster: &cluster, flags: &self.flags };
-                let (secret, settings) = (Some(objects.name("binding")), cluster.spec.pods.as_ref());
-                match source.pod(
-                    backup,
-                    &self.flags,
-                    Errand { command: &["back-up", &objects.host()], secret, settings },
-                ) {
-                    Ok(pod) => errand::run(cx, pod).await?,
-                    Err(error) => Progress::Refused(error.to_string()),
-                }
-            }
-            found => {
-                let lack = if found.is_some() { "has no quorum" } else { "does not exist" };
-                Progress::Running { failures: 0, trouble: Some(format!("EtcdCluster {name} {lack}")) }
-            }
-        };
+        let progress = self.attempt(backup, source, cx).await.or_else(|error| match error.reason() {
+            "Invalid" => Ok(Progress::Refused(error.to_string())),
+            "Outdated" => Err(error),
+            // Such as a pod that a quota refuses. It must run into the timeout, or its schedule would wait for ever.
+            _ => Ok(Progress::Running { failures: 0, trouble: Some(error.to_string()) }),
+        })?;
         let left = i64::from(backup.spec.timeout_seconds) - cx.now().duration_since(created).as_secs();
         let failure = match progress {
             Progress::Done(snapshot) => {
@@ -110,13 +90,43 @@ impl Backups {
             Progress::Running { failures, trouble } => {
                 let why = trouble.unwrap_or_else(|| "the snapshot is being taken".to_owned());
                 if left > 0 && failures < ATTEMPTS {
-                    return Ok(Some(Next::poll(why, Duration::from_secs(left.unsigned_abs()))));
+                    return Ok(Some(Next::poll(why, Duration::from_secs(left.unsigned_abs()).min(RETRY))));
                 }
                 format!("gave up after {}: {why}", if left > 0 { "three attempts" } else { "timeoutSeconds" })
             }
         };
         cx.status(|status| (status.phase, status.failure) = (BackupPhase::Failed, Some(failure)));
         Ok(None)
+    }
+
+    async fn attempt(
+        &self,
+        backup: &EtcdBackup,
+        source: &Source,
+        cx: &Context<Self>,
+    ) -> Result<Progress<Snapshot>> {
+        if let Some(pod) = cx.children::<Pod>().await?.pop() {
+            // Its report holds, whatever has become of the cluster.
+            return errand::follow(cx, &pod).await;
+        }
+        let name = &backup.spec.cluster;
+        let cluster = cx.require::<EtcdCluster>(name).await?;
+        if cluster.status.iter().all(|status| status.ready_replicas == 0) {
+            return Err(Error::waiting(format_args!("EtcdCluster {name} has no quorum")));
+        }
+        cx.status(|status| status.cluster_uid = cluster.uid());
+        cx.checkpoint().await?;
+        let objects = Objects { cluster: &cluster, flags: &self.flags };
+        let (secret, settings) = (Some(objects.name("binding")), cluster.spec.pods.as_ref());
+        errand::run(
+            cx,
+            source.pod(
+                backup,
+                &self.flags,
+                Errand { command: &["back-up", &objects.host()], secret, settings },
+            )?,
+        )
+        .await
     }
 
     async fn discard(
@@ -129,10 +139,6 @@ impl Backups {
         let settings = cluster.as_ref().and_then(|cluster| cluster.spec.pods.as_ref());
         let pod =
             source.pod(backup, &self.flags, Errand { command: &["discard"], secret: None, settings })?;
-        if cx.child::<Pod>(pod.name_any()).await?.is_none() {
-            // The user may have taken it back, and the cache not have heard.
-            cx.checkpoint().await?;
-        }
         match errand::run(cx, pod).await? {
             Progress::Done(()) => cx.status(|status| status.phase = BackupPhase::Expired),
             Progress::Refused(why) => return Err(Error::invalid(why).context("cannot delete the file")),

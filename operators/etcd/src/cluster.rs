@@ -61,7 +61,7 @@ impl Reconciler for Clusters {
 
         let seen = &observe(cx, objects, held, &identities, &heritage).await?;
         let reporter = Reporter { cx, objects, held, seen };
-        reporter.status();
+        reporter.status(heritage.is_inherited);
         if seen.view.roster.is_none() && seen.view.epoch > 0 && spec.recover_lost_quorum {
             source = Source::last_backup(cx, cluster).await?;
         }
@@ -78,6 +78,11 @@ impl Reconciler for Clusters {
 
         // A pod or a claim that is refused, as by a quota, must not keep the others from being healed.
         let provided = provide(cx, objects, held, &heritage, plan::seats(&wish, &seen.view)).await;
+        let provided = match provided {
+            // A claim that is in the way may be about to be handed over, with a cluster on it.
+            Err(error) if error.reason() == "Conflict" && seen.view.epoch == 0 => return Err(error),
+            provided => provided,
+        };
         let step = plan::next(&wish, &seen.view);
         if !matches!(step, Step::Deliver(_)) && !held.claims.is_empty() {
             for errand in &held.errands {
@@ -102,8 +107,17 @@ impl Reconciler for Clusters {
         Ok(match step {
             Step::Done => Next::After(NOW_AND_THEN),
             Step::Defragment(_) if seen.view.alarms.is_empty() && cluster.is_ready() => Next::After(SOON),
-            // It can end by itself, or by something that no watch sees.
-            Step::Stuck(impasse) => return Err(Error::failed(message).with_reason(explain(impasse).0)),
+            Step::Stuck(impasse) => {
+                let (reason, ready) = (
+                    explain(impasse).0,
+                    cluster.status.as_ref().and_then(|status| status.condition("Ready")),
+                );
+                if ready.is_none_or(|ready| ready.reason != reason) {
+                    cx.warning(reason, &message);
+                }
+                // Not stalled, since what ends it may be nothing that a watch sees.
+                return Err(Error::poll(message, NOW_AND_THEN / 2).with_reason(reason));
+            }
             Step::Wait(Awaited::ToCatchUp(_)) => Next::poll(message, SOON / 2),
             Step::Wait(_) => Next::poll(message, if is_busy { SOON } else { NOW_AND_THEN / 4 }),
             _ => Next::poll(message, AT_ONCE),

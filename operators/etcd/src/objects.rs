@@ -109,7 +109,7 @@ impl Objects<'_> {
             ["member", &name, &host, "--"].into_iter().chain(settings.iter().map(String::as_str)),
         );
 
-        let etcd = Process::new("etcd", &spec.image.clone().unwrap_or_else(|| heritage.version.image()))
+        let etcd = Process::new("etcd", &self.image(heritage))
             .port("client", CLIENT_PORT)
             .port("peer", PEER_PORT)
             .requests("100m", "256Mi")
@@ -119,8 +119,11 @@ impl Objects<'_> {
         flags.agent_image = spec.agent_image.clone().or(flags.agent_image);
         let workload = flags.inject(self.workload(), etcd, &args)?.pod(|pod| {
             (pod.hostname, pod.subdomain) = (Some(name.clone()), Some(self.name("members")));
+            // The init container too, or the pod could not be of the class Guaranteed.
+            for container in pod.containers.iter_mut().chain(pod.init_containers.iter_mut().flatten()) {
+                container.resources = spec.resources.clone().or(container.resources.take());
+            }
             for etcd in &mut pod.containers {
-                etcd.resources = spec.resources.clone().or(etcd.resources.take());
                 etcd.readiness_probe = Some(probe("/readyz", 1, 3));
                 // Defragmenting a large database holds this up too.
                 etcd.liveness_probe = Some(probe("/livez", 10, 30));
@@ -141,9 +144,13 @@ impl Objects<'_> {
         let has_quota = spec.settings.iter().any(|settings| settings.contains_key("quota-backend-bytes"));
         let size = (!has_quota).then(|| heritage.storage.usable(claim).min(4 * MAX_QUOTA));
         windvane_stateful::pods::digest(json!({
-            "version": heritage.version.to_string(), "image": spec.image, "agentImage": spec.agent_image, "size": size,
+            "image": self.image(heritage), "agentImage": spec.agent_image, "size": size,
             "resources": spec.resources, "settings": spec.settings, "pods": spec.pods,
         }))
+    }
+
+    fn image(&self, heritage: &Heritage) -> String {
+        self.cluster.spec.image.clone().unwrap_or_else(|| heritage.version.image())
     }
 
     fn workload(&self) -> Workload {

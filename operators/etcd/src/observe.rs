@@ -71,7 +71,7 @@ impl Holdings {
             () if claim.metadata.deletion_timestamp.is_some() => Volume::Leaving,
             () if volume::is_lost(claim) => Volume::Lost,
             () if volume::is_bound(claim) => Volume::Bound,
-            () if heritage.storage.is_of_another_class(claim) => Volume::Mistaken,
+            () if heritage.storage.is_mistaken(claim) => Volume::Mistaken,
             () => Volume::Unbound,
         });
         // After an outage of all, the last to come back has as long as if it alone had gone.
@@ -109,8 +109,8 @@ pub async fn observe(
             Client::new(&identities.client, &SocketAddr::new(address, CLIENT_PORT).to_string(), &host)?;
         lines.insert(seat, Line { agent: Caller::new(&identities.peer, &host, Some(address))?, etcd });
     }
-    let ask = async |(seat, line): (&Seat, &Line)| (*seat, line.ask(&objects.member(*seat)).await);
-    let answers = BTreeMap::from_iter(join_all(lines.iter().map(|line| ask(line))).await);
+    let answers = join_all(lines.iter().map(|(seat, line)| line.ask(objects.member(*seat)))).await;
+    let answers = BTreeMap::from_iter(lines.keys().copied().zip(answers));
 
     let epochs = answers.values().filter_map(|answers| Some(answers.report.as_ref()?.epoch));
     let mut view = View { epoch: epochs.fold(cx.status(|status| status.epoch), u32::max), ..View::default() };
@@ -160,8 +160,8 @@ pub async fn observe(
 }
 
 impl Line {
-    async fn ask(&self, name: &str) -> Answers {
-        let Some(report) = self.report(name, "").await else { return Answers::default() };
+    async fn ask(&self, name: String) -> Answers {
+        let Some(report) = self.report(&name, "").await else { return Answers::default() };
         let (status, members) = match report.data {
             Data::Present => tokio::join!(patiently(self.etcd.status()), patiently(self.etcd.members())),
             _ => (None, None),

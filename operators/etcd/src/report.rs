@@ -20,7 +20,7 @@ pub struct Reporter<'a> {
 }
 
 impl Reporter<'_> {
-    pub fn status(&self) {
+    pub fn status(&self, is_inherited: bool) {
         let (&Self { cx, objects, seen, .. }, view) = (self, &self.seen.view);
         let members = Vec::from_iter(view.places.keys().map(|seat| self.member(*seat)));
         let recorded = cx.status(|status| {
@@ -45,7 +45,9 @@ impl Reporter<'_> {
         let reports = view.places.values().filter_map(|place| place.report.as_ref());
         let origin =
             reports.filter(|report| report.epoch == view.epoch).find_map(|report| report.origin.clone());
-        if let Some(origin) = origin.as_ref().filter(|_| recorded < view.epoch) {
+        if let Some(origin) =
+            origin.as_ref().filter(|_| recorded < view.epoch && (recorded > 0 || !is_inherited))
+        {
             let note = format!(
                 "from {}, at revision {}; it goes on from {}",
                 origin.from, origin.revision, origin.resumed_at
@@ -107,7 +109,10 @@ impl Reporter<'_> {
             _ => MemberState::Down,
         };
         let trouble = place.report.as_ref().and_then(|report| report.trouble.clone());
-        let message = trouble.or_else(|| self.held.pods.get(&seat)?.obstacle());
+        let is_silent =
+            place.report.is_none() && place.pod.is_some_and(|pod| pod.is_running && !pod.is_ending);
+        let silence = is_silent.then(|| "the operator cannot reach its agent".to_owned());
+        let message = trouble.or_else(|| self.held.pods.get(&seat)?.obstacle()).or(silence);
         MemberStatus {
             name: self.objects.member(seat),
             state,

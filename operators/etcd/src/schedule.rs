@@ -1,5 +1,7 @@
 //! One EtcdBackupSchedule: it makes EtcdBackups, and expires them.
 
+use std::collections::BTreeMap;
+
 use etcd_api::{BackupPhase, EtcdBackup, EtcdBackupSchedule, EtcdBackupSpec};
 use windvane::{jiff::Timestamp, k8s_openapi::apimachinery::pkg::apis::meta::v1::Time, prelude::*};
 use windvane_stateful::schedule::{self, Times};
@@ -48,7 +50,20 @@ impl Reconciler for Schedules {
             cx.status(|status| status.last_schedule_time = Some(Time(due)));
         }
 
-        for backup in schedule::expired(in_phase(BackupPhase::Succeeded), spec.keep.into()) {
+        // An empty successor of a lost cluster must not push that one's backups out.
+        let mut by_cluster = BTreeMap::<_, Vec<_>>::new();
+        for (time, backup) in in_phase(BackupPhase::Succeeded) {
+            by_cluster
+                .entry(backup.status.as_ref().map(|status| &status.cluster_uid))
+                .or_default()
+                .push((time, backup));
+        }
+        // One at a time, or a store that refuses deletes would gather a failing pod for each.
+        let expiring =
+            backups.iter().find(|backup| backup.spec.expired && phase_of(backup) == BackupPhase::Succeeded);
+        let mut surplus =
+            by_cluster.into_values().flat_map(|backups| schedule::expired(backups, spec.keep.into()));
+        if let Some(backup) = surplus.next().filter(|_| expiring.is_none()) {
             expire(cx, backup).await?;
         }
         let spent = backups.iter().filter(|backup| phase_of(backup) == BackupPhase::Expired);
@@ -56,18 +71,17 @@ impl Reconciler for Schedules {
             cx.delete(backup).await?;
         }
 
-        match in_phase(BackupPhase::Failed)
+        let failed = in_phase(BackupPhase::Failed)
             .filter(|(time, _)| Some(*time) > success)
-            .max_by_key(|(time, _)| *time)
-        {
-            Some((_, failed)) => {
-                let why =
-                    failed.status.as_ref().and_then(|status| status.failure.clone()).unwrap_or_default();
-                let message = format_args!("EtcdBackup {} has failed: {why}", failed.name_any());
-                Ok(Next::poll(message, cx.now().duration_until(next).unsigned_abs()))
-            }
-            None => Ok(Next::At(next)),
-        }
+            .max_by_key(|(time, _)| *time);
+        let Some(troubled) = failed.map(|(_, backup)| backup).or(expiring) else { return Ok(Next::At(next)) };
+        let ready = troubled.status.as_ref().and_then(|status| status.condition("Ready"));
+        let why =
+            ready.filter(|ready| ready.status == "False").map_or("it is expiring", |ready| &ready.message);
+        Ok(Next::poll(
+            format_args!("EtcdBackup {}: {why}", troubled.name_any()),
+            cx.now().duration_until(next).unsigned_abs(),
+        ))
     }
 }
 

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use heck::{ToKebabCase, ToSnakeCase, ToUpperCamelCase};
+use windvane::names::is_dns_label;
 
 /// Leaves room for `-system`, a plural and `List`.
 const MAX_NAME: usize = 50;
@@ -101,7 +102,7 @@ impl KindName {
 
 pub(super) fn project(text: &str) -> Result<String> {
     ensure!(
-        is_label(text) && text.len() <= MAX_NAME && text.starts_with(|c: char| c.is_ascii_lowercase()),
+        is_dns_label(text) && text.len() <= MAX_NAME && text.starts_with(|c: char| c.is_ascii_lowercase()),
         "{text:?} cannot name an operator: use a lower-case letter and then up to 49 such letters, digits and `-`"
     );
     ensure!(
@@ -116,7 +117,7 @@ pub(super) fn project(text: &str) -> Result<String> {
 }
 
 pub(super) fn group(text: &str) -> Result<String> {
-    let is_domain = text.contains('.') && text.len() <= 200 && text.split('.').all(is_label);
+    let is_domain = text.contains('.') && text.len() <= 200 && text.split('.').all(is_dns_label);
     ensure!(
         is_domain,
         "{text:?} cannot be an API group: use a domain in lower case, such as shop.example.com"
@@ -129,15 +130,10 @@ pub(super) fn group(text: &str) -> Result<String> {
 
 pub(super) fn version(text: &str) -> Result<String> {
     ensure!(
-        text.starts_with('v') && is_label(text) && !text.contains('-'),
+        text.starts_with('v') && is_dns_label(text) && !text.contains('-'),
         "{text:?} cannot be an API version: use one such as v1 or v1alpha1"
     );
     Ok(text.to_owned())
-}
-
-fn is_label(text: &str) -> bool {
-    let is_plain = text.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-');
-    is_plain && (1..=63).contains(&text.len()) && text.trim_matches('-') == text
 }
 
 fn is_free_module(name: &str) -> bool {

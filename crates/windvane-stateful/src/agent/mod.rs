@@ -41,7 +41,13 @@ impl Flags {
         let image = self.agent_image.as_deref().ok_or_else(|| {
             Error::invalid("the operator does not know its own image: start it with --agent-image")
         })?;
-        Ok(Process::new(name, image).args(["agent"]).args(args).requests("10m", "32Mi"))
+        // A quota may demand limits.
+        Ok(Process::new(name, image)
+            .args(["agent"])
+            .args(args)
+            .requests("10m", "32Mi")
+            .cpu_limit("1")
+            .memory_limit("256Mi"))
     }
 
     /// Pods in which `process` runs `agent <args>` in place of its image's own command.
@@ -61,9 +67,15 @@ impl Flags {
     }
 
     /// The names of a Service, or of whatever else is `<name>.<namespace>.svc`, beside `parent`.
-    pub fn hosts(&self, name: &str, parent: &impl Object) -> [String; 4] {
-        let within = format!("{name}.{}", parent.namespace().unwrap_or_default());
-        [name.to_owned(), format!("{within}.svc"), format!("{within}.svc.{}", self.cluster_domain), within]
+    /// The bare name comes first.
+    pub fn hosts(&self, name: &str, parent: &impl Object) -> Vec<String> {
+        let namespace = parent.namespace().unwrap_or_default();
+        let within = format!("{name}.{namespace}");
+        let mut hosts =
+            vec![name.to_owned(), format!("{within}.svc"), format!("{within}.svc.{}", self.cluster_domain)];
+        // No name in DNS ends in a number.
+        hosts.extend(Some(within).filter(|_| !namespace.bytes().all(|byte| byte.is_ascii_digit())));
+        hosts
     }
 }
 

@@ -12,8 +12,9 @@ use super::{
 };
 
 /// What tells the story of an object, and not its state.
-const HISTORY: [&str; 4] = [
+const HISTORY: [&str; 5] = [
     TOUCH,
+    "volume.kubernetes.io/selected-node",
     "deployment.kubernetes.io/revision",
     "deprecated.daemonset.template.generation",
     "kubectl.kubernetes.io/last-applied-configuration",
@@ -131,6 +132,10 @@ impl Naming {
 
 fn substance(entry: &Entry) -> Value {
     let mut object = Value::clone(&entry.object);
+    // The scheduler's choice has no manager. Two baselines often agree on it by chance.
+    if object["kind"] == "Pod" && !object["metadata"]["managedFields"].to_string().contains("f:nodeName") {
+        object["spec"]["nodeName"].take();
+    }
     let kept = ["labels", "annotations", "ownerReferences", "finalizers", "deletionTimestamp"];
     object["metadata"] = Value::from_iter(kept.map(|field| (field, object["metadata"][field].take())));
     object["apiVersion"].take();

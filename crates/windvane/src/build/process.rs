@@ -97,9 +97,18 @@ impl Process {
     }
 
     /// Limits memory.
-    pub fn memory_limit(mut self, memory: &str) -> Self {
+    pub fn memory_limit(self, memory: &str) -> Self {
+        self.limit("memory", memory)
+    }
+
+    /// Limits CPU.
+    pub fn cpu_limit(self, cpu: &str) -> Self {
+        self.limit("cpu", cpu)
+    }
+
+    fn limit(mut self, resource: &str, amount: &str) -> Self {
         let limits = self.container.resources.get_or_insert_default().limits.get_or_insert_default();
-        limits.insert("memory".into(), Quantity(memory.into()));
+        limits.insert(resource.into(), Quantity(amount.into()));
         self
     }
 

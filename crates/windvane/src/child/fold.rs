@@ -23,7 +23,10 @@ pub(crate) fn fold(entries: &mut Vec<Value>, manager: &str, damage: &[Damage], c
                 continue;
             }
             if let Some(theirs) = take(&mut entries[at]["fieldsV1"], &spot) {
-                merge(spot.iter().fold(&mut entries[ours]["fieldsV1"], |node, step| &mut node[step]), theirs);
+                json_patch::merge(
+                    spot.iter().fold(&mut entries[ours]["fieldsV1"], |node, step| &mut node[step]),
+                    &theirs,
+                );
                 moved = true;
             }
         }
@@ -63,15 +66,6 @@ fn take(node: &mut Value, path: &[String]) -> Option<Value> {
         node.remove(step);
     }
     Some(taken)
-}
-
-fn merge(into: &mut Value, from: Value) {
-    match (&mut *into, from) {
-        (Value::Object(into), Value::Object(from)) => {
-            from.into_iter().for_each(|(step, node)| merge(into.entry(step).or_insert(Value::Null), node));
-        }
-        (_, from) => *into = from,
-    }
 }
 
 #[cfg(test)]

@@ -91,6 +91,7 @@ impl Outcome {
         match result {
             Ok(Next::Done) => after(jitter(resync), Priority::Background),
             Ok(Next::After(delay) | Next::Wait { poll: Some(delay), .. }) => after(*delay, Priority::Urgent),
+            Err(Error { poll: Some(delay), .. }) => after(*delay, Priority::Urgent),
             Ok(Next::At(time)) => Some(Timer { due: clock.at(*time), priority: Priority::Urgent }),
             Ok(Next::Wait { poll: None, .. }) => after(jitter(WAIT_POLL), Priority::Background),
             Err(error) => match error.class {
@@ -130,7 +131,7 @@ impl From<&Outcome> for Ending {
             Outcome::Unclaimed => Self::Elsewhere,
             Outcome::Ended(Ok(next)) => Self::Next(next.clone()),
             Outcome::Ended(Err(error)) => match error.class {
-                Class::Waiting => Self::Next(Next::wait(error)),
+                Class::Waiting => Self::Next(Next::Wait { reason: error.to_string(), poll: error.poll }),
                 Class::Invalid => Self::Invalid(error.to_string()),
                 Class::Failed | Class::Stale => Self::Failed(error.to_string()),
             },

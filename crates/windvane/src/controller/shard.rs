@@ -11,13 +11,14 @@ use k8s_openapi::api::coordination::v1::Lease;
 use kube::core::{Expression, Selector, SelectorExt};
 use parking_lot::Mutex;
 use serde_json::json;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use super::{Controller, Pass};
 use crate::{
     Key, Kind, Result, cache,
     cluster::{Call, Fault},
     context::Site,
+    lease::{Sighting, holder},
     names,
     queue::Priority,
 };
@@ -37,8 +38,8 @@ pub(crate) struct Shard {
     pub(super) selector: Selector,
 }
 
-/// Other shards' Leases: the version last seen, and since when.
-pub(super) type Sightings = Mutex<HashMap<String, (Option<String>, Instant)>>;
+/// Of other shards' Leases, by name.
+pub(super) type Sightings = Mutex<HashMap<String, Sighting>>;
 
 impl Controller {
     fn claim_label(&self) -> String {
@@ -91,7 +92,7 @@ impl Controller {
         }
     }
 
-    /// Whether another shard may have a leader. As in an election, no clocks are compared.
+    /// Whether another shard may have a leader.
     async fn is_led(&self, other: &str) -> Result<bool> {
         let call = Call::get(&Kind::of::<Lease>(), &Key::new(Some(self.runtime.own_namespace()), other));
         let lease: Lease = match self.runtime.cluster.server.send(call).await {
@@ -100,16 +101,10 @@ impl Controller {
             Err(fault) if fault.code() == Some(404) => Lease::default(),
             answer => serde_json::from_str(&answer?)?,
         };
-        let (version, spec, mut seen) =
-            (lease.metadata.resource_version, lease.spec.unwrap_or_default(), self.sightings.lock());
-        let has_resigned = version.is_some() && spec.holder_identity.is_none_or(|holder| holder.is_empty());
-        let last = seen.entry(other.to_owned()).or_insert_with(|| (version.clone(), Instant::now()));
-        if last.0 != version {
-            *last = (version, Instant::now());
-        }
-        let theirs = spec.lease_duration_seconds.and_then(|seconds| u64::try_from(seconds).ok());
-        Ok(!has_resigned
-            && last.1.elapsed() < theirs.map_or(self.runtime.settings.lease_duration, Duration::from_secs))
+        let has_resigned = lease.metadata.resource_version.is_some() && holder(&lease).is_none();
+        let usual = self.runtime.settings.lease_duration;
+        Ok(!self.sightings.lock().entry(other.to_owned()).or_default().has_run_out(&lease, usual)
+            && !has_resigned)
     }
 }
 

@@ -1,8 +1,7 @@
 //! Leader election on a Lease, in the way that client-go has it.
 //!
-//! No clock is compared with another machine's. A standby takes a lease that it has *seen* stay the
-//! same for its whole duration. The leader counts from just before its last renewal was sent, and
-//! stops writing when two thirds of that have passed, which leaves the rest for writes in flight.
+//! The leader counts from just before its last renewal was sent, and stops writing when two thirds of
+//! the Lease's duration have passed, which leaves the rest for writes in flight.
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
@@ -26,6 +25,7 @@ use crate::{
     backoff::jitter,
     build,
     cluster::{Call, Fault, Fence, Server, Sufferer},
+    lease::{Sighting, holder},
     metrics::Metrics,
     ship,
 };
@@ -42,8 +42,8 @@ pub(super) struct Candidate {
     key: Key,
     identity: String,
     duration: Duration,
-    /// The version of the lease as another holder last wrote it, and when we first saw that.
-    seen: Option<(Option<String>, Instant)>,
+    /// Of another holder's term.
+    seen: Sighting,
     leads_until: Instant,
 }
 
@@ -67,7 +67,7 @@ impl Candidate {
             duration: Duration::from_secs(settings.lease_duration.as_secs().max(1)),
             fence: runtime.fence.clone(),
             health: server.health.sufferer(),
-            seen: None,
+            seen: Sighting::default(),
             leads_until: Instant::now(),
             server,
         })
@@ -147,19 +147,18 @@ impl Candidate {
             .labels
             .get_or_insert_default()
             .extend(ship::labels(&self.server.operator, self.key.namespace()));
-        let spec = lease.spec.get_or_insert_with(LeaseSpec::default);
-        let now = Some(MicroTime(Timestamp::now()));
-        if spec.holder_identity.as_ref() != Some(&self.identity) {
+        let is_ours = holder(&lease) == Some(&self.identity);
+        if !is_ours {
             // A lease that has vanished still has its holder, who may not have noticed.
-            let version = &lease.metadata.resource_version;
-            let is_held = spec.holder_identity.as_ref().is_some_and(|holder| !holder.is_empty())
-                || version.is_none() && self.seen.is_some();
-            let seen = self.seen.take().filter(|(seen, _)| seen == version);
-            let (_, since) = self.seen.insert(seen.unwrap_or_else(|| (version.clone(), Instant::now())));
-            let theirs = spec.lease_duration_seconds.and_then(|seconds| u64::try_from(seconds).ok());
-            if is_held && since.elapsed() < theirs.map_or(self.duration, Duration::from_secs) {
+            let is_held =
+                holder(&lease).is_some() || lease.metadata.resource_version.is_none() && !self.seen.is_new();
+            if !self.seen.has_run_out(&lease, self.duration) && is_held {
                 return Ok(false);
             }
+        }
+        let (spec, now) =
+            (lease.spec.get_or_insert_with(LeaseSpec::default), Some(MicroTime(Timestamp::now())));
+        if !is_ours {
             spec.holder_identity = Some(self.identity.clone());
             spec.lease_transitions = Some(spec.lease_transitions.map_or(0, |count| count.saturating_add(1)));
             spec.acquire_time.clone_from(&now);
@@ -167,7 +166,7 @@ impl Candidate {
         spec.lease_duration_seconds = Some(i32::try_from(self.duration.as_secs()).unwrap_or(i32::MAX));
         spec.renew_time = now;
         self.write(&lease).await?;
-        self.seen = None;
+        self.seen = Sighting::default();
         Ok(true)
     }
 

@@ -25,6 +25,7 @@ pub struct EtcdBackupSpec {
     #[schemars(range(min = 1))]
     pub timeout_seconds: u32,
     /// Setting this deletes the file.
+    #[rule("self || !oldSelf", "the file of an expired backup may be gone already")]
     #[default(false)]
     pub expired: bool,
 }
@@ -94,7 +95,8 @@ pub struct EtcdBackupScheduleSpec {
     pub schedule: String,
     /// Where the files go.
     pub to: Location,
-    /// How many that have succeeded to keep: those that were taken last.
+    /// How many that have succeeded to keep: those that were taken last. Those of an earlier cluster of
+    /// the same name are counted apart.
     #[default(7)]
     #[schemars(range(min = 1, max = 1000))]
     pub keep: u16,

@@ -54,6 +54,10 @@ pub struct EtcdClusterSpec {
         "self.all(flag, flag in ['auto-compaction-mode', 'auto-compaction-retention', 'backend-batch-interval', 'backend-batch-limit', 'compaction-batch-limit', 'compaction-sleep-interval', 'election-timeout', 'grpc-keepalive-interval', 'grpc-keepalive-min-time', 'grpc-keepalive-timeout', 'heartbeat-interval', 'log-level', 'max-concurrent-streams', 'max-request-bytes', 'max-txn-ops', 'max-wals', 'metrics', 'quota-backend-bytes', 'snapshot-count', 'tls-min-version', 'warning-apply-duration', 'warning-unary-request-duration', 'watch-progress-notify-interval'])",
         "only these can be set: auto-compaction-mode, auto-compaction-retention, backend-batch-interval, backend-batch-limit, compaction-batch-limit, compaction-sleep-interval, election-timeout, grpc-keepalive-interval, grpc-keepalive-min-time, grpc-keepalive-timeout, heartbeat-interval, log-level, max-concurrent-streams, max-request-bytes, max-txn-ops, max-wals, metrics, quota-backend-bytes, snapshot-count, tls-min-version, warning-apply-duration, warning-unary-request-duration, watch-progress-notify-interval"
     )]
+    #[rule(
+        "!('auto-compaction-mode' in self) || 'auto-compaction-retention' in self",
+        "auto-compaction-mode needs auto-compaction-retention"
+    )]
     pub settings: Option<BTreeMap<String, IntOrString>>,
     /// Where the pods run, and how they are marked.
     pub pods: Option<PodSettings>,

@@ -21,6 +21,8 @@ const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LAST_PAUSE: Duration = Duration::from_secs(10);
 /// An etcd that has run for this long has replayed its log, and is past whatever ailed it.
 const SETTLED: Duration = Duration::from_secs(5);
+/// And one that has run for this long has shown that its data could be read.
+const PROVEN: Duration = Duration::from_secs(3600);
 
 pub struct Member {
     options: Options,
@@ -197,7 +199,9 @@ impl Member {
         if state.is_settled() {
             (state.failures, state.trouble) = (0, None);
         }
-        state.running_since = None;
+        if state.running_since.take().is_some_and(|since| since.elapsed() > PROVEN) {
+            state.damage = 0;
+        }
         let Failure { cause, is_damage } = failure?;
         eprintln!("etcd does not run: {cause}");
         let pause = FIRST_PAUSE.saturating_mul(2u32.saturating_pow(state.failures)).min(LAST_PAUSE);

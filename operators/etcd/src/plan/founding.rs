@@ -7,9 +7,12 @@ pub fn next(wish: &Wish, view: &View) -> Step {
         view.places.iter().find(|(_, place)| test(place)).map(|(seat, _)| *seat)
     };
     if view.epoch == 0 {
-        // Our own volumes hold nothing but for the first seat's: the epoch is recorded before it grows.
-        return match find(&|place| wish.inherits && (!place.is_gone() || place.data() == Some(Data::Damaged)))
-        {
+        // Any volume may have a cluster on it, unless it is new and no pod can even be given it.
+        let is_untouched =
+            |place: &Place| !wish.inherits && place.pod.is_some_and(|pod| pod.is_unschedulable);
+        return match find(&|place| {
+            !(place.is_gone() || is_untouched(place)) || place.data() == Some(Data::Damaged)
+        }) {
             Some(seat) => Step::Wait(Awaited::ToStart(seat)),
             // Always the same seat, so that an order whose answer was lost founds no second cluster.
             None if view.place(0).is_blank() => {

@@ -39,7 +39,7 @@ pub enum Volume {
     Absent,
     /// A claim that has never had a volume.
     Unbound,
-    /// The same, and of a class that is no longer asked for.
+    /// The same, and of a class or a size that is no longer asked for.
     Mistaken,
     Bound,
     /// It is being deleted, and lasts as long as the pod.

@@ -1,6 +1,6 @@
 //! What is refused, and what is made, with no nodes.
 
-use etcd_api::{EtcdBackup, EtcdCluster};
+use etcd_api::{EtcdBackup, EtcdBackupSchedule, EtcdCluster};
 use windvane::{jiff::Timestamp, prelude::*, serde_json::Value};
 use windvane_test::{Clock, TestCluster, json};
 
@@ -25,6 +25,7 @@ async fn bad_input_is_refused_at_apply_with_its_cause() {
         (json!({"storage": {"size": "100Mi"}}), "at least 1Gi"),
         (json!({"storage": {"size": "1GB"}}), "spec.storage.size"),
         (json!({"settings": {"unsafe-no-fsync": "true"}}), "only these can be set"),
+        (json!({"settings": {"auto-compaction-mode": "revision"}}), "needs auto-compaction-retention"),
         (json!({"restore": {}}), "either backup or from"),
     ] {
         let refusal = refusal(spec).await;
@@ -73,4 +74,47 @@ async fn retained_data_keeps_its_authority_and_its_version_and_certificates_rene
     cluster.delete::<Secret>("store-ca").await;
     cluster.patch::<EtcdCluster>("store", json!({"spec": {"version": "3.7"}})).await;
     cluster.condition::<EtcdCluster>("store", "Stalled", "CredentialsLost").await;
+}
+
+#[tokio::test]
+async fn what_restarts_a_member_is_what_its_user_has_set_and_a_mistyped_size_can_be_put_right() {
+    let cluster = TestCluster::new().await;
+    let _operator = cluster.run(etcd_operator::operator).flags(["--agent-image", AGENTS[0]]).await;
+    cluster.apply_yaml::<EtcdCluster>(SAMPLE).await;
+    // If a release changes this, upgrading the operator restarts every member.
+    let set = r#"{"image":"gcr.io/etcd-development/etcd:v3.6.18","size":1073741824}"#;
+    assert_eq!(
+        cluster.exists::<Pod>("store-0").await.annotations()["etcd.windvane.dev/settings"],
+        names::digest(set)
+    );
+
+    let typed =
+        |size| json!({"metadata": {"name": "typo"}, "spec": {"replicas": 1, "storage": {"size": size}}});
+    for size in ["1000Gi", "10Gi"] {
+        cluster.try_apply::<EtcdCluster>(&typed(size)).await.unwrap();
+        let has_it =
+            |claim: &PersistentVolumeClaim| json!(claim.spec)["resources"]["requests"]["storage"] == size;
+        cluster.until("typo-0", has_it).await;
+    }
+}
+
+#[tokio::test]
+async fn a_backup_whose_pod_is_refused_fails_in_time_and_its_schedule_says_so_and_goes_on() {
+    let (cluster, clock) = (TestCluster::new().await, Clock::stopped_at(Timestamp::now()));
+    let _operator =
+        cluster.run(etcd_operator::operator).flags(["--agent-image", AGENTS[0]]).clock(&clock).await;
+    let mut paused = store(json!({}));
+    paused["metadata"]["annotations"][windvane::PAUSED_ANNOTATION] = json!("true");
+    cluster.try_apply::<EtcdCluster>(&paused).await.unwrap();
+    cluster.patch_status::<EtcdCluster>("store", json!({"readyReplicas": 3})).await;
+    let to = json!({"s3": {"bucket": "b", "endpoint": "http://127.0.0.1:1", "workloadIdentity": "mistyped"}});
+    let spec = json!({"cluster": "store", "schedule": "@hourly", "to": to, "timeoutSeconds": 9000});
+    cluster.try_apply::<EtcdBackupSchedule>(&json!({"metadata": {"name": "s"}, "spec": spec})).await.unwrap();
+
+    clock.advance(Duration::from_secs(7200));
+    cluster.eventually("a backup", async || cluster.list::<EtcdBackup>().await.len() == 1).await;
+    clock.advance(Duration::from_secs(3600));
+    let says_so = |it: &EtcdBackupSchedule| json!(it.status)["conditions"].to_string().contains("mistyped");
+    cluster.until("s", says_so).await;
+    cluster.eventually("the next", async || cluster.list::<EtcdBackup>().await.len() == 2).await;
 }

@@ -84,6 +84,6 @@ async fn a_partition_never_leads_to_a_recovery_and_the_loss_of_all_goes_back_to_
     rig.call("store", "kv/put", put("last", "in no backup")).await;
     wipe_at_once(&mut rig, &["store-0", "store-1", "store-2"]).await;
     rig.weather(async |_, status| status.epoch == 2).await;
-    assert!(rig.status().await.origin.unwrap().from.ends_with("-newer.db"));
+    assert!(rig.status().await.origin.unwrap().from.contains("-newer-"));
     assert_eq!(rig.contents("store").await, backed_up);
 }

@@ -1,7 +1,12 @@
 //! Space, settings, certificates and damaged files.
 
 use etcd_api::EtcdCluster;
+use rustls::{
+    ClientConnection,
+    pki_types::{CertificateDer, pem::PemObject},
+};
 use windvane::{k8s_openapi::api::core::v1::Event, prelude::*};
+use windvane_stateful::certificates::Identity;
 use windvane_test::json;
 
 use crate::{
@@ -17,19 +22,22 @@ async fn a_full_database_takes_writes_again_and_damaged_members_are_replaced() {
     rig.ready::<EtcdCluster>("store").await;
     rig.call("store", "kv/put", put("kept", "yes")).await;
 
-    let big = put("big", &"x".repeat(500_000));
-    let is_refused = async || {
-        rig.try_call("store", "kv/put", big.clone()).await.is_err_and(|e| e.to_string().contains("space"))
-    };
-    rig.eventually("the quota to be reached", is_refused).await;
-    rig.condition::<EtcdCluster>("store", "Reconciling", "NoSpace").await;
-    let deleted = rig.call("store", "kv/deleterange", json!({"key": encode("big")})).await;
+    let mut keys = (0..).map(|n| format!("big/{n}"));
+    rig.eventually("it to be full, with nothing to free", async || {
+        let _ = rig.try_call("store", "kv/put", put(&keys.next().unwrap(), &"x".repeat(100_000))).await;
+        let status = rig.get::<EtcdCluster>("store").await.unwrap().status.unwrap();
+        status.condition("Ready").unwrap().reason == "NoSpace"
+    })
+    .await;
+    let deleted = rig
+        .call("store", "kv/deleterange", json!({"key": encode("big/"), "range_end": encode("big0")}))
+        .await;
     rig.call("store", "kv/compaction", json!({"revision": deleted["header"]["revision"], "physical": true}))
         .await;
     rig.ready::<EtcdCluster>("store").await;
     let writer = rig.start_writing().await;
-    let events = rig.list::<Event>().await;
-    assert_eq!(events.iter().filter(|event| event.reason.as_deref() == Some("Defragmented")).count(), 3);
+    let notes = Vec::from_iter(rig.list::<Event>().await.into_iter().filter_map(|event| event.message));
+    assert!((0..3).all(|seat| notes.contains(&format!("defragmenting store-{seat}"))), "{notes:?}");
 
     let noise = |file: &str, skip: u32| {
         format!("dd if=/dev/urandom of=$(ls {file}) bs=64 seek={skip} count=200 conv=notrunc")
@@ -69,7 +77,7 @@ async fn a_bad_setting_stops_at_one_member_and_volumes_and_certificates_change_u
     rig.change(json!({"settings": null, "storage": {"size": "2Gi"}})).await;
     rig.weather(async |rig, _| rig.uids::<Pod>().await.iter().all(|(name, uid)| pods[name] != *uid)).await;
     rig.eventually("the quota to follow", async || {
-        rig.call("store", "maintenance/status", json!({})).await["dbSizeQuota"] == (512u64 << 20).to_string()
+        rig.call("store", "maintenance/status", json!({})).await["dbSizeQuota"] == "536870912"
     })
     .await;
 
@@ -84,8 +92,21 @@ async fn a_bad_setting_stops_at_one_member_and_volumes_and_certificates_change_u
     // A certificate that is not the authority's is as good as one that is due.
     let (pods, before) = (rig.uids::<Pod>().await, rig.exists::<Secret>("store-tls").await.data.unwrap());
     rig.patch::<Secret>("store-tls", json!({"data": {"tls.crt": before["peer-tls.crt"]}})).await;
-    rig.until::<Secret>("store-tls", |secret| secret.data.as_ref().unwrap()["tls.key"] != before["tls.key"])
+    let renewed = rig
+        .until::<Secret>("store-tls", |secret| secret.data.as_ref().unwrap()["tls.key"] != before["tls.key"])
         .await;
+    // A change to the pod has the kubelet refresh its Secrets now, and not within a minute.
+    rig.patch::<Pod>("store-0", json!({"metadata": {"annotations": {"refresh": "now"}}})).await;
+    let identity = Identity::from_secret(&renewed, "").unwrap();
+    let new = CertificateDer::from_pem_slice(identity.certificate.as_bytes()).unwrap();
+    rig.eventually("etcd to show the new certificate", async || {
+        let mut stream =
+            rig.try_connect(&format!("store-0.store-members.{}.svc:2379", rig.namespace())).unwrap();
+        let mut tls =
+            ClientConnection::new(identity.client().unwrap().into(), "store".try_into().unwrap()).unwrap();
+        tls.complete_io(&mut stream).is_ok() && tls.peer_certificates().unwrap()[0] == new
+    })
+    .await;
     rig.assert_nothing_lost(&writer).await;
     assert_eq!(rig.uids::<Pod>().await, pods);
 }

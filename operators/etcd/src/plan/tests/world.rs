@@ -264,7 +264,7 @@ impl World {
         match *step {
             Step::Found(seat, seed) => self.found(seat, seed, view.epoch + 1),
             Step::Deliver(seat) => {
-                drop(self.machines.entry(seat).and_modify(|it| it.staged = self.wish.snapshot.clone()))
+                self.machines.get_mut(&seat).into_iter().for_each(|it| it.staged = self.wish.snapshot.clone())
             }
             Step::AddLearner(seat) if has_quorum => {
                 self.recorded_epoch = view.epoch;
@@ -307,7 +307,9 @@ impl World {
                 assert!(!self.members.contains_key(&seat), "a member's pod is abandoned");
                 self.machines.remove(&seat);
             }
-            Step::Defragment(seat) => drop(self.machines.entry(seat).and_modify(|it| it.is_bloated = false)),
+            Step::Defragment(seat) => {
+                self.machines.get_mut(&seat).into_iter().for_each(|it| it.is_bloated = false)
+            }
             _ => {}
         }
     }
