@@ -47,11 +47,12 @@ pub(crate) fn resource(arguments: Arguments, item: DeriveInput) -> Result<TokenS
     let mut kind = spec.to_string().strip_suffix("Spec").filter(|kind| !kind.is_empty()).map(str::to_owned);
     let mut fields: Type = parse_quote!(::windvane::NoFields);
     let (mut namespaced, mut kube, mut rules) = (true, Vec::new(), Vec::new());
-    let mut open_to = Vec::new();
+    let (mut open_to, mut root) = (Vec::new(), None);
     for argument in arguments.0 {
         match &*argument.path().to_token_stream().to_string() {
             "cluster_scoped" => namespaced = false,
             "kind" => kind = Some(value::<LitStr>(&argument)?.value()),
+            "root" => root = Some(value::<LitStr>(&argument)?),
             "status" => fields = value(&argument)?,
             "open_to" => open_to.extend(argument.require_list()?.parse_args_with(roles)?),
             "rule" => rules.push(argument.require_list()?.parse_args::<Rule>()?),
@@ -62,7 +63,8 @@ pub(crate) fn resource(arguments: Arguments, item: DeriveInput) -> Result<TokenS
     }
     let kind = kind
         .ok_or_else(|| Error::new_spanned(&spec, "name this struct `<Kind>Spec`, or add `kind = \"…\"`"))?;
-    let root: Ident = LitStr::new(&kind, spec.span()).parse()?;
+    kube.extend(root.as_ref().map(|root| quote!(root = #root)));
+    let root: Ident = root.unwrap_or_else(|| LitStr::new(&kind, spec.span())).parse()?;
     kube.extend(namespaced.then(|| quote!(namespaced)));
     let status = quote!(::windvane::Status<#fields>).to_string();
     let about = doc_text(&item.attrs).unwrap_or_else(|| format!("A {kind}."));

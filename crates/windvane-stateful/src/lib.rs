@@ -9,6 +9,7 @@
 //! | Module | Has |
 //! |---|---|
 //! | [`agent`] | putting the operator's program into a database's pod, and talking to it |
+//! | [`binding`] | the Secret that clients connect with |
 //! | [`certificates`] | a private authority, and certificates that renew themselves |
 //! | [`errand`] | pods that do one job, such as a backup, and report |
 //! | [`pods`] | the settings that users have for pods, and what a pod's status means |
@@ -18,6 +19,7 @@
 //! | [`volume`] | claims that grow, and outlive their parent |
 
 pub mod agent;
+pub mod binding;
 pub mod certificates;
 pub mod errand;
 pub mod pods;

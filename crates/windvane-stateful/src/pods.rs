@@ -5,11 +5,15 @@ use std::{collections::BTreeMap, net::IpAddr};
 use windvane::{
     jiff::Timestamp,
     k8s_openapi::{
-        api::core::v1::{
-            Affinity, ContainerStatus, LocalObjectReference, PodAffinityTerm, PodAntiAffinity, PodCondition,
-            Toleration, TopologySpreadConstraint, WeightedPodAffinityTerm,
+        api::{
+            core::v1::{
+                Affinity, ContainerStatus, HTTPGetAction, LocalObjectReference, PodAffinityTerm,
+                PodAntiAffinity, PodCondition, PodSpec, Probe, ResourceRequirements, Toleration,
+                TopologySpreadConstraint, WeightedPodAffinityTerm,
+            },
+            policy::v1::{PodDisruptionBudget, PodDisruptionBudgetSpec},
         },
-        apimachinery::pkg::apis::meta::v1::LabelSelector,
+        apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString},
     },
     prelude::*,
     serde_json::{Value, json},
@@ -74,6 +78,37 @@ impl PodSettings {
         pod.metadata.annotations = given.annotations;
         pod
     }
+}
+
+/// Gives every container the user's resources, if there are any. The init containers too, or the pod
+/// could not be of the class Guaranteed.
+pub fn set_resources(pod: &mut PodSpec, resources: Option<&ResourceRequirements>) {
+    for container in pod.containers.iter_mut().chain(pod.init_containers.iter_mut().flatten()) {
+        container.resources = resources.cloned().or(container.resources.take());
+    }
+}
+
+/// Asks an agent every `period` seconds, and fails after so many `failures`.
+pub fn probe(port: u16, path: &str, period: i32, failures: i32) -> Probe {
+    let get =
+        HTTPGetAction { port: IntOrString::Int(port.into()), path: Some(path.into()), ..Default::default() };
+    Probe {
+        http_get: Some(get),
+        period_seconds: Some(period),
+        timeout_seconds: Some(3),
+        failure_threshold: Some(failures),
+        ..Probe::default()
+    }
+}
+
+/// A drain must leave `least` of the pods with these labels ready.
+pub fn budget(name: &str, labels: BTreeMap<String, String>, least: u8) -> PodDisruptionBudget {
+    let spec = PodDisruptionBudgetSpec {
+        min_available: Some(IntOrString::Int(least.into())),
+        selector: Some(LabelSelector { match_labels: Some(labels), match_expressions: None }),
+        ..PodDisruptionBudgetSpec::default()
+    };
+    PodDisruptionBudget { metadata: build::metadata(name), spec: Some(spec), status: None }
 }
 
 /// Reads a pod's status.

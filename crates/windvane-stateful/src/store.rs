@@ -1,18 +1,24 @@
-//! S3 and volumes, as places for files. Only [errands](crate::errand) go there: the operator never
-//! reads a bucket's credentials, nor dials an address that a user has given.
+//! S3 and volumes, as places for files. Only [errands](crate::errand) and agents go there: the operator
+//! never reads a bucket's credentials, nor dials an address that a user has given.
 
-use std::{env, sync::Arc, time::Duration};
+use std::{env, fs, sync::Arc, time::Duration};
 
 use object_store::{
     Certificate, ClientOptions, ObjectStore, RetryConfig, aws::AmazonS3Builder, local::LocalFileSystem,
     path::Path, prefix::PrefixStore,
 };
-use windvane::{prelude::*, serde_json};
+use windvane::{
+    k8s_openapi::api::core::v1::{EnvVar, PodSpec, SecretVolumeSource, Volume, VolumeMount},
+    prelude::*,
+    serde_json,
+};
 
 const LOCATION: &str = "STORE_LOCATION";
 const AUTHORITY: &str = "STORE_AUTHORITY";
-const KEYS: [&str; 2] = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"];
+/// The keys of a bucket's Secret.
+pub const KEYS: [&str; 2] = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"];
 const MOUNT: &str = "/store";
+const MOUNTED: &str = "/stores";
 
 /// Where files are kept.
 #[windvane::schema]
@@ -63,6 +69,20 @@ pub struct Claim {
     pub claim_name: String,
 }
 
+impl S3 {
+    /// With the keys of a Secret, in the default region.
+    pub fn new(bucket: &str, endpoint: Option<&str>, credentials_secret: &str) -> Self {
+        Self {
+            bucket: bucket.into(),
+            endpoint: endpoint.map(Into::into),
+            region: "us-east-1".into(),
+            credentials_secret: Some(credentials_secret.into()),
+            workload_identity: None,
+            ca_secret: None,
+        }
+    }
+}
+
 impl Location {
     /// In the operator: adds `process` to an errand's workload, with all that [`open`] needs.
     pub fn attach(&self, workload: Workload, process: Process) -> Result<Workload> {
@@ -81,7 +101,40 @@ impl Location {
         Ok(workload.container(process).pod(|pod| pod.service_account_name.clone_from(&s3.workload_identity)))
     }
 
-    fn folder(&self) -> Result<Path> {
+    /// The same for the first container of a pod that lasts, and for S3 alone: see [`open_mounted`]. The
+    /// Secrets are files, so that new keys reach it, and it starts while they are missing.
+    pub fn mount(&self, name: &str, pod: &mut PodSpec) -> Result<()> {
+        self.folder()?;
+        let s3 = self.s3.as_ref().ok_or_else(|| Error::invalid("it must be in S3"))?;
+        let (container, value) = (&mut pod.containers[0], serde_json::to_string(self)?.replace('$', "$$"));
+        let variable = EnvVar { name: format!("{LOCATION}_{name}"), value: Some(value), value_from: None };
+        container.env.get_or_insert_default().push(variable);
+        for (part, secret) in
+            [("keys", &s3.credentials_secret), ("ca", &s3.ca_secret)].into_iter().filter(|it| it.1.is_some())
+        {
+            let (mount_path, name) = (format!("{MOUNTED}/{name}/{part}"), format!("store-{name}-{part}"));
+            let secret = Some(SecretVolumeSource {
+                secret_name: secret.clone(),
+                optional: Some(true),
+                ..Default::default()
+            });
+            pod.volumes.get_or_insert_default().push(Volume {
+                name: name.clone(),
+                secret,
+                ..Volume::default()
+            });
+            container.volume_mounts.get_or_insert_default().push(VolumeMount {
+                name,
+                mount_path,
+                ..VolumeMount::default()
+            });
+        }
+        pod.service_account_name = pod.service_account_name.take().or(s3.workload_identity.clone());
+        Ok(())
+    }
+
+    /// Its prefix.
+    pub fn folder(&self) -> Result<Path> {
         path(self.prefix.as_deref().unwrap_or_default())
     }
 }
@@ -93,10 +146,35 @@ pub fn path(text: &str) -> Result<Path> {
 
 /// In an errand: the location that was [attached](Location::attach).
 pub fn open() -> Result<Arc<dyn ObjectStore>> {
-    let location: Location = serde_json::from_str(&env::var(LOCATION)?)?;
+    open_with(LOCATION, |name| env::var(name).ok())
+}
+
+/// In an agent: the location that was [mounted](Location::mount) under this name.
+pub fn open_mounted(store: &str) -> Result<Arc<dyn ObjectStore>> {
+    open_with(&format!("{LOCATION}_{store}"), |name| match name {
+        AUTHORITY => fs::read_to_string(format!("{MOUNTED}/{store}/ca/ca.crt")).ok(),
+        key if KEYS.contains(&key) => fs::read_to_string(format!("{MOUNTED}/{store}/keys/{key}")).ok(),
+        _ => env::var(name).ok(),
+    })
+}
+
+/// A store's error without what differs between attempts, so that one cause is one message in a status.
+pub fn plain(error: &Error) -> String {
+    let message = error.to_string();
+    let between = |start, end| Some(message.split_once(start)?.1.split_once(end)?.0);
+    let cause = match message.contains("Error performing") {
+        true => between("<Message>", "</Message>").or(message.split_once(" - ").map(|(_, cause)| cause)),
+        false => None,
+    };
+    cause.unwrap_or(&message).chars().take(400).collect()
+}
+
+fn open_with(variable: &str, value: impl Fn(&str) -> Option<String>) -> Result<Arc<dyn ObjectStore>> {
+    let location: Location =
+        serde_json::from_str(&env::var(variable).map_err(|_| Error::failed("the pod has no store"))?)?;
     let store: Arc<dyn ObjectStore> = match &location.s3 {
         // A value that came from `echo` ends in a line break.
-        Some(s3) => Arc::new(bucket(s3, |name| Some(env::var(name).ok()?.trim().to_owned()))?.build()?),
+        Some(s3) => Arc::new(bucket(s3, |name| Some(value(name)?.trim().to_owned()))?.build()?),
         None => Arc::new(LocalFileSystem::new_with_prefix(MOUNT)?.with_fsync(true)),
     };
     Ok(Arc::new(PrefixStore::new(store, location.folder()?)))
@@ -112,7 +190,7 @@ fn bucket(s3: &S3, variable: impl Fn(&str) -> Option<String>) -> Result<AmazonS3
         Some(account) => {
             (&IDENTITIES[..], format!("the platform gives ServiceAccount {account} no AWS role"))
         }
-        None => (&[KEYS][..], format!("{} must not be empty", KEYS.join(" and "))),
+        None => (&[KEYS][..], format!("its Secret must have {}", KEYS.join(" and "))),
     };
     let value = |name: &&str| variable(name).filter(|value| !value.is_empty());
     let way = ways.iter().find(|names| names.iter().all(|name| value(name).is_some()));

@@ -1,6 +1,6 @@
 //! Claims that grow, never shrink, and outlive their parent.
 
-use windvane::{access::Owns, kube::core::ObjectMeta, prelude::*};
+use windvane::{access::Owns, prelude::*};
 
 /// Each member's own volume.
 #[windvane::schema]
@@ -25,6 +25,37 @@ pub enum WhenDeleted {
     Delete,
 }
 
+/// What has become of a member's claim.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum ClaimState {
+    /// There is none.
+    #[default]
+    Absent,
+    /// It has never had a volume.
+    Unbound,
+    /// The same, and it is larger than is now asked for, or of another class. Neither can be changed.
+    Mistaken,
+    /// It has its volume.
+    Bound,
+    /// It is being deleted, and lasts as long as the pod.
+    Leaving,
+    /// Its volume has been deleted.
+    Lost,
+}
+
+impl ClaimState {
+    /// Of a claim that exists.
+    pub fn of(claim: &PersistentVolumeClaim, storage: &Storage) -> Self {
+        match () {
+            () if claim.metadata.deletion_timestamp.is_some() => Self::Leaving,
+            () if claim.status.iter().any(|status| status.phase.as_deref() == Some("Lost")) => Self::Lost,
+            () if is_bound(claim) => Self::Bound,
+            () if storage.is_mistaken(claim) => Self::Mistaken,
+            () => Self::Unbound,
+        }
+    }
+}
+
 impl Storage {
     /// Whether data outlives the object.
     pub fn is_retained(&self) -> bool {
@@ -42,29 +73,32 @@ impl Storage {
         Self { size: sizes.max_by_key(|size| bytes(size)).unwrap_or_default(), ..self.clone() }
     }
 
-    /// Whether a claim is larger than is asked for, or of another class. Neither can be changed.
-    pub fn is_mistaken(&self, claim: &PersistentVolumeClaim) -> bool {
+    fn is_mistaken(&self, claim: &PersistentVolumeClaim) -> bool {
         let class = &self.storage_class_name;
         class.is_some() && claim.spec.iter().any(|spec| spec.storage_class_name != *class)
             || requested(claim).and_then(bytes) > bytes(&self.size)
     }
 
-    /// Makes or updates a claim. `existing` is the child of that name, if there is one.
+    /// Makes or updates a claim, with the metadata and the selector of `template`. `existing` is the child
+    /// of that name, if there is one.
     ///
     /// Returns why it cannot grow, if so. That is no reason to fail a pass
     /// that may have a member to heal.
     pub async fn provide(
         &self,
         cx: &Context<impl Owns<PersistentVolumeClaim>>,
-        metadata: ObjectMeta,
+        template: PersistentVolumeClaim,
         existing: Option<&PersistentVolumeClaim>,
     ) -> Result<Option<String>> {
-        let (name, held) =
-            (metadata.name.clone().unwrap_or_default(), existing.and_then(|claim| claim.spec.as_ref()));
+        let (PersistentVolumeClaim { metadata, spec, .. }, held) =
+            (template, existing.and_then(|claim| claim.spec.as_ref()));
+        let selector = held.or(spec.as_ref()).and_then(|spec| spec.selector.clone());
         let apply = async |size: &str| {
             let mut claim =
-                PersistentVolumeClaim { metadata: metadata.clone(), ..build::volume_claim(&name, size) };
-            claim.spec.get_or_insert_default().storage_class_name =
+                PersistentVolumeClaim { metadata: metadata.clone(), ..build::volume_claim("", size) };
+            let spec = claim.spec.get_or_insert_default();
+            spec.selector.clone_from(&selector);
+            spec.storage_class_name =
                 held.map_or(&self.storage_class_name, |spec| &spec.storage_class_name).clone();
             cx.apply(claim).retained_if(self.is_retained()).await.map(drop)
         };
@@ -94,14 +128,8 @@ fn requested(claim: &PersistentVolumeClaim) -> Option<&str> {
     Some(&claim.spec.as_ref()?.resources.as_ref()?.requests.as_ref()?.get("storage")?.0)
 }
 
-/// Whether a claim has its volume.
-pub fn is_bound(claim: &PersistentVolumeClaim) -> bool {
+fn is_bound(claim: &PersistentVolumeClaim) -> bool {
     claim.spec.iter().any(|spec| spec.volume_name.as_ref().is_some_and(|name| !name.is_empty()))
-}
-
-/// Whether the volume behind a claim has been deleted.
-pub fn is_lost(claim: &PersistentVolumeClaim) -> bool {
-    claim.status.iter().any(|status| status.phase.as_deref() == Some("Lost"))
 }
 
 /// A quantity, such as `1.5Gi`, rounded up.

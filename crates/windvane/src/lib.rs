@@ -91,7 +91,7 @@ pub use error::{Error, Result};
 pub use kind::{Key, Kind, Object, Scope};
 pub use next::Next;
 pub use operator::{Configured, Operator};
-pub use reconciler::{Reconciler, Wake, WritesStatus};
+pub use reconciler::{Reconciler, Stance, Wake, WritesStatus};
 pub use selector::parse_selector;
 pub use ship::{Install, Manifests, Part};
 pub use status::{Managed, NoFields, Status};

@@ -42,11 +42,30 @@ pub trait Reconciler: Outlined + Sized {
         async { Ok(Next::Done) }
     }
 
+    /// Whose an object is, where several operators serve one kind. Default: [`Stance::Host`].
+    fn stance(&self, object: &Self::Resource) -> Stance {
+        let _ = object;
+        Stance::Host
+    }
+
     /// Wake-ups from outside the cluster, such as a database's notifications. Called each time this
     /// process starts to lead. Default: none.
     fn wakeups(&self) -> impl Stream<Item = Wake> + Send {
         futures::stream::empty()
     }
+}
+
+/// See [`Reconciler::stance`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Stance {
+    /// It is reconciled, and its status is written.
+    #[default]
+    Host,
+    /// It is reconciled, and the SDK writes no status: its CRD is another operator's, with no place for ours.
+    Guest,
+    /// It is another operator's. Nothing is done for it, but a `cleanup` that it is owed from before.
+    Aloof,
 }
 
 /// Which objects to reconcile again.
@@ -121,7 +140,19 @@ pub(crate) trait Erased: Send + Sync {
 
 impl<R: Reconciler> Erased for R {
     fn reconcile(&self, site: Site) -> BoxFuture<'_, Result<Next>> {
-        async move { Reconciler::reconcile(self, &parent(&site)?, &Context::new(site)).await }.boxed()
+        async move {
+            let parent = parent(&site);
+            let stance = parent.as_ref().map_or(Stance::Host, |parent| self.stance(parent));
+            site.pass.ledger().stance = stance;
+            if stance == Stance::Aloof {
+                return Ok(Next::Done);
+            }
+            if site.pass.controller.outline.has_cleanup {
+                site.pass.set_finalizer(true).await?;
+            }
+            Reconciler::reconcile(self, &parent?, &Context::new(site)).await
+        }
+        .boxed()
     }
 
     fn cleanup(&self, site: Site) -> BoxFuture<'_, Result<Next>> {

@@ -141,8 +141,8 @@ async fn provide(
     for seat in seats {
         let claim = held.claims.get(&seat);
         let provide = async {
-            let metadata = objects.claim_metadata(seat, heritage.annotations.clone());
-            missized = heritage.storage.provide(cx, metadata, claim).await?.or(missized.take());
+            let template = objects.claim(seat, heritage.annotations.clone());
+            missized = heritage.storage.provide(cx, template, claim).await?.or(missized.take());
             if !held.pods.contains_key(&seat) {
                 cx.apply(objects.pod(seat, heritage, claim)?).await?;
             }

@@ -6,18 +6,12 @@ use std::collections::BTreeMap;
 
 use etcd_api::EtcdCluster;
 use windvane::{
-    k8s_openapi::{
-        api::{
-            core::v1::{HTTPGetAction, Probe},
-            policy::v1::{PodDisruptionBudget, PodDisruptionBudgetSpec},
-        },
-        apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString},
-    },
+    k8s_openapi::{api::policy::v1::PodDisruptionBudget, apimachinery::pkg::util::intstr::IntOrString},
     kube::{Resource, core::ObjectMeta},
     prelude::*,
     serde_json::json,
 };
-use windvane_stateful::agent::Flags;
+use windvane_stateful::{agent::Flags, pods};
 
 use crate::{
     agent::protocol::{CLIENT_PORT, DATA_FOLDER, PEER_PORT, PROBE_PORT, TLS_FOLDER},
@@ -76,20 +70,18 @@ impl Objects<'_> {
 
     /// A drain may take one member, and only while all are there.
     pub fn budget(&self, voters: u8) -> PodDisruptionBudget {
-        let spec = PodDisruptionBudgetSpec {
-            min_available: Some(IntOrString::Int(i32::from(self.cluster.spec.replicas.max(voters)) - 1)),
-            selector: Some(LabelSelector {
-                match_labels: Some(self.workload().labels().clone()),
-                match_expressions: None,
-            }),
-            ..PodDisruptionBudgetSpec::default()
-        };
-        PodDisruptionBudget { metadata: build::metadata(&self.name("")), spec: Some(spec), status: None }
+        pods::budget(
+            &self.name(""),
+            self.workload().labels().clone(),
+            self.cluster.spec.replicas.max(voters) - 1,
+        )
     }
 
-    pub fn claim_metadata(&self, seat: Seat, annotations: BTreeMap<String, String>) -> ObjectMeta {
+    pub fn claim(&self, seat: Seat, annotations: BTreeMap<String, String>) -> PersistentVolumeClaim {
         let labels = Some([(SEAT_LABEL.into(), seat.to_string())].into());
-        ObjectMeta { labels, annotations: Some(annotations), ..build::metadata(&self.member(seat)) }
+        let metadata =
+            ObjectMeta { labels, annotations: Some(annotations), ..build::metadata(&self.member(seat)) };
+        PersistentVolumeClaim { metadata, spec: None, status: None }
     }
 
     pub fn pod(&self, seat: Seat, heritage: &Heritage, claim: Option<&PersistentVolumeClaim>) -> Result<Pod> {
@@ -119,14 +111,11 @@ impl Objects<'_> {
         flags.agent_image = spec.agent_image.clone().or(flags.agent_image);
         let workload = flags.inject(self.workload(), etcd, &args)?.pod(|pod| {
             (pod.hostname, pod.subdomain) = (Some(name.clone()), Some(self.name("members")));
-            // The init container too, or the pod could not be of the class Guaranteed.
-            for container in pod.containers.iter_mut().chain(pod.init_containers.iter_mut().flatten()) {
-                container.resources = spec.resources.clone().or(container.resources.take());
-            }
+            pods::set_resources(pod, spec.resources.as_ref());
             for etcd in &mut pod.containers {
-                etcd.readiness_probe = Some(probe("/readyz", 1, 3));
+                etcd.readiness_probe = Some(pods::probe(PROBE_PORT, "/readyz", 1, 3));
                 // Defragmenting a large database holds this up too.
-                etcd.liveness_probe = Some(probe("/livez", 10, 30));
+                etcd.liveness_probe = Some(pods::probe(PROBE_PORT, "/livez", 10, 30));
             }
         });
         let mut pod = flags.pod(workload, &name, &spec.pods.clone().unwrap_or_default());
@@ -143,7 +132,7 @@ impl Objects<'_> {
         let spec = &self.cluster.spec;
         let has_quota = spec.settings.iter().any(|settings| settings.contains_key("quota-backend-bytes"));
         let size = (!has_quota).then(|| heritage.storage.usable(claim).min(4 * MAX_QUOTA));
-        windvane_stateful::pods::digest(json!({
+        pods::digest(json!({
             "image": self.image(heritage), "agentImage": spec.agent_image, "size": size,
             "resources": spec.resources, "settings": spec.settings, "pods": spec.pods,
         }))
@@ -159,20 +148,5 @@ impl Objects<'_> {
 
     fn in_dns(&self, name: &str) -> String {
         format!("{name}.{}.svc", self.cluster.namespace().unwrap_or_default())
-    }
-}
-
-fn probe(path: &str, period: i32, failures: i32) -> Probe {
-    let get = HTTPGetAction {
-        port: IntOrString::Int(PROBE_PORT.into()),
-        path: Some(path.into()),
-        ..Default::default()
-    };
-    Probe {
-        http_get: Some(get),
-        period_seconds: Some(period),
-        timeout_seconds: Some(3),
-        failure_threshold: Some(failures),
-        ..Probe::default()
     }
 }

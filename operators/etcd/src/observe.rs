@@ -8,7 +8,7 @@ use std::{
 use serde::Deserialize;
 use tokio::time::{sleep, timeout};
 use windvane::{futures::future::join_all, jiff::Timestamp, prelude::*};
-use windvane_stateful::{agent::Caller, pods::PodReading, volume};
+use windvane_stateful::{agent::Caller, pods::PodReading};
 
 use crate::{
     agent::protocol::{AGENT_PORT, CLIENT_PORT, PEER_PORT, REPORT},
@@ -67,13 +67,7 @@ impl Holdings {
 
     fn place(&self, seat: Seat, objects: &Objects, heritage: &Heritage, now: Timestamp) -> Place {
         let claim = self.claims.get(&seat);
-        let volume = claim.map_or(Volume::Absent, |claim| match () {
-            () if claim.metadata.deletion_timestamp.is_some() => Volume::Leaving,
-            () if volume::is_lost(claim) => Volume::Lost,
-            () if volume::is_bound(claim) => Volume::Bound,
-            () if heritage.storage.is_mistaken(claim) => Volume::Mistaken,
-            () => Volume::Unbound,
-        });
+        let volume = claim.map_or(Volume::Absent, |claim| Volume::of(claim, &heritage.storage));
         // After an outage of all, the last to come back has as long as if it alone had gone.
         let ready = self.pods.values().filter(|pod| pod.is_ready()).map(Pod::readiness_since).min();
         let patience = i64::from(objects.cluster.spec.replace_after_seconds);

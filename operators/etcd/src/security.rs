@@ -52,17 +52,14 @@ pub async fn provide(
     let (name, host) = (objects.name("binding"), objects.host());
     let client = renew(CLIENTS, &cx.child::<Secret>(&name).await?, "", Subject { name: ADMIN, hosts: &[] })?;
     let facts = [
-        ("type", "etcd".to_owned()),
-        ("provider", "windvane".to_owned()),
         ("uri", format!("https://{host}:{CLIENT_PORT}")),
         ("host", host),
         ("port", CLIENT_PORT.to_string()),
         ("username", ADMIN.to_owned()),
         ("endpoints", endpoints.join(",")),
     ];
-    let binding =
-        build::secret(&name, client.entries("").chain(facts.map(|(key, value)| (key.to_owned(), value))));
-    cx.apply(Secret { type_: Some("servicebinding.io/etcd".into()), ..binding }).await?;
-    cx.status(|status| status.binding = Some(etcd_api::Binding { name }));
+    let entries = client.entries("").chain(facts.map(|(key, value)| (key.to_owned(), value)));
+    let binding = etcd_api::Binding::provide(cx, name, "etcd", entries).await?;
+    cx.status(|status| status.binding = Some(binding));
     Ok(Identities { client, peer })
 }

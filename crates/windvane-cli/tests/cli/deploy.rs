@@ -134,7 +134,7 @@ fn a_frozen_leader_writes_nothing_when_it_wakes(user: &User) {
     kill_process(process_of(&second), Signal::STOP).unwrap();
     user.in_lab(&apply_shop("by-deploy", "changed"));
     let versions = || {
-        user.in_lab("kubectl get shop/by-deploy deployment/by-deploy-shop -o jsonpath='{..resourceVersion}'")
+        user.in_lab("kubectl get shop/by-deploy deployment/by-deploy-shop -o jsonpath='{.items[*].metadata.resourceVersion}'")
     };
     let before = versions();
     kill_process(process_of(&first), Signal::CONT).unwrap();

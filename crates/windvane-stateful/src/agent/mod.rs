@@ -6,16 +6,24 @@
 
 mod wire;
 
-use std::{process::ExitCode, time::Duration};
+use std::{fs, process::ExitCode, time::Duration};
 
 use clap::{Args, Command, Subcommand};
-use windvane::{Error, Object, Operator, Result, k8s_openapi::api::core::v1::Pod, prelude::*};
-pub use wire::{Answer, Caller, Request, answer, serve, serve_plain};
+use rustix::process::{getgid, getuid};
+use windvane::{
+    Error, Object, Operator, Result,
+    k8s_openapi::api::core::v1::{EnvVar, Pod, PodSpec, VolumeMount},
+    prelude::*,
+};
+pub use wire::{Answer, Caller, Request, answer, body, metrics, serve, serve_plain};
 
 use crate::pods::PodSettings;
 
 const FOLDER: &str = "/agent";
-const PROGRAM: &str = "/agent/agent";
+/// Where the agent is, in a pod that it has been [injected](Flags::inject) into.
+pub const PROGRAM: &str = "/agent/agent";
+const USERS: &str = "passwd";
+const ROOTS: [&str; 2] = ["/etc/ssl/certs/ca-certificates.crt", "/agent/roots.crt"];
 /// The user of the operator's own image. Official images often run as root.
 const USER: u32 = 65532;
 
@@ -79,6 +87,21 @@ impl Flags {
     }
 }
 
+/// Gives the container that the agent was injected into what an official image may lack: a name for its user,
+/// whichever that is, and the public root certificates.
+pub fn furnish(pod: &mut PodSpec) {
+    let container = &mut pod.containers[0];
+    let mounts = container.volume_mounts.get_or_insert_default();
+    let users = mounts.iter().find(|mount| mount.mount_path == FOLDER).map(|folder| VolumeMount {
+        mount_path: "/etc/passwd".into(),
+        sub_path: Some(USERS.into()),
+        ..folder.clone()
+    });
+    mounts.extend(users);
+    let roots = EnvVar { name: "SSL_CERT_FILE".into(), value: Some(ROOTS[1].into()), value_from: None };
+    container.env.get_or_insert_default().push(roots);
+}
+
 /// The whole of `main`: the agent if the first argument is `agent`, and otherwise the operator.
 pub fn main<C: Subcommand>(operator: fn() -> Operator, run: impl AsyncFnOnce(C) -> Result<()>) -> ExitCode {
     if std::env::args_os().nth(1).is_none_or(|first| first != "agent") {
@@ -106,7 +129,11 @@ pub fn main<C: Subcommand>(operator: fn() -> Operator, run: impl AsyncFnOnce(C) 
 
 /// Init containers run again after a node's restart, when the last copy may be half written.
 fn install() -> Result<()> {
-    let draft = format!("{PROGRAM}.new");
-    std::fs::copy(std::env::current_exe()?, &draft)?;
-    Ok(std::fs::rename(draft, PROGRAM)?)
+    let (draft, user, group) = (format!("{PROGRAM}.new"), getuid().as_raw(), getgid().as_raw());
+    for (from, to) in [(std::env::current_exe()?, PROGRAM), (ROOTS[0].into(), ROOTS[1])] {
+        fs::copy(from, &draft)?;
+        fs::rename(&draft, to)?;
+    }
+    let users = format!("root:x:0:0::/root:/bin/sh\ndatabase:x:{user}:{group}::/tmp:/bin/sh\n");
+    Ok(fs::write(format!("{FOLDER}/{USERS}"), users)?)
 }

@@ -7,8 +7,8 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::StatusCode;
-use http_body_util::Full;
+use http::{HeaderValue, StatusCode, header::CONTENT_TYPE};
+use http_body_util::{BodyExt, Full, Limited};
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::{
@@ -42,6 +42,21 @@ pub fn answer(result: Result<impl Serialize>) -> Answer {
     let mut answer = Answer::new(body.into());
     *answer.status_mut() = status;
     answer
+}
+
+/// A page for Prometheus, or an error's message.
+pub fn metrics(page: Result<String>) -> Answer {
+    const FORMAT: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+    let Ok(page) = page else { return answer(page) };
+    let mut answer = Answer::new(page.into());
+    answer.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(FORMAT));
+    answer
+}
+
+/// A request's JSON, of at most `limit` bytes.
+pub async fn body<T: DeserializeOwned>(request: Request, limit: usize) -> Result<T> {
+    let body = Limited::new(request.into_body(), limit).collect().await.map_err(Error::failed)?;
+    Ok(serde_json::from_slice(&body.to_bytes())?)
 }
 
 /// Serves those who have a certificate of our authority. `identity` is read for each connection, so

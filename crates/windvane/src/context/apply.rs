@@ -94,6 +94,22 @@ impl<'a, K> Apply<'a, K> {
         if retained { self.retained() } else { self }
     }
 
+    /// Makes this a compare-and-swap: the child is written only if it is still as it was read, or still
+    /// absent. Otherwise the pass starts over. Where nothing would change, only the cache is asked.
+    pub fn based_on(self, read: Option<&K>) -> Self
+    where
+        K: Object,
+    {
+        let version = read.map(|read| read.meta().resource_version.as_deref().unwrap_or_default().parse());
+        let wish = self.wish.and_then(|wish| {
+            let unread = |_| {
+                Error::invalid(format_args!("{} {} has no version: pass what was read", wish.kind, wish.key))
+            };
+            Ok(Wish { based_on: Some(version.transpose().map_err(unread)?), ..wish })
+        });
+        Self { wish, ..self }
+    }
+
     /// Keys that others add to the map at this path, such as `["data"]`, are drift too, and removed.
     pub fn exclusive<'p>(mut self, path: impl IntoIterator<Item = &'p str>) -> Self {
         if let Ok(wish) = &mut self.wish {

@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use futures::future::BoxFuture;
 use k8s_openapi::{ByteString, api::core::v1::Secret};
+use kube::core::ObjectMeta;
 use ring::rand::{SecureRandom, SystemRandom};
 
 use super::{Context, Site, apply::Wish};
@@ -43,6 +44,7 @@ impl<A> Context<A> {
             key: key.into(),
             fixed,
             generators,
+            labels: None,
             retained: false,
             in_use: None,
         }
@@ -56,6 +58,7 @@ pub struct EnsureCredentials<'a> {
     key: Key,
     fixed: Data,
     generators: Vec<(Vec<String>, Generator<'a>)>,
+    labels: Option<BTreeMap<String, String>>,
     retained: bool,
     in_use: Option<bool>,
 }
@@ -82,6 +85,11 @@ impl<'a> EnsureCredentials<'a> {
         self
     }
 
+    /// The Secret's labels.
+    pub fn labels(self, labels: BTreeMap<String, String>) -> Self {
+        Self { labels: Some(labels), ..self }
+    }
+
     /// See [`Apply::retained`](super::Apply::retained). Credentials for retained data need this.
     pub fn retained(self) -> Self {
         Self { retained: true, ..self }
@@ -99,7 +107,7 @@ impl<'a> EnsureCredentials<'a> {
     }
 
     async fn ensure(self) -> Result<Credentials> {
-        let Self { site, key, fixed: mut data, generators, retained, in_use } = self;
+        let Self { site, key, fixed: mut data, generators, labels, retained, in_use } = self;
         let kind = Kind::of::<Secret>();
         let wish = site.want(kind.clone(), key, &Secret::default())?;
         let stored = |secret: &Option<Arc<Stored>>| -> Data {
@@ -133,7 +141,7 @@ impl<'a> EnsureCredentials<'a> {
         site.pass.secrets.learn_data(&data);
 
         let secret = Secret {
-            metadata: build::metadata(wish.key.name()),
+            metadata: ObjectMeta { labels, ..build::metadata(wish.key.name()) },
             data: Some(data.clone()),
             ..Secret::default()
         };

@@ -35,14 +35,7 @@ impl Pass {
         if self.parent.deleting {
             return self.finalize().await.transpose().map_or(Outcome::Released, Outcome::Ended);
         }
-        Outcome::Ended(self.reconcile().await)
-    }
-
-    async fn reconcile(self: &Arc<Self>) -> Result<Next> {
-        if self.controller.outline.has_cleanup {
-            self.set_finalizer(true).await?;
-        }
-        self.controller.reconciler.reconcile(Site::home(self)).await
+        Outcome::Ended(self.controller.reconciler.reconcile(Site::home(&self)).await)
     }
 
     /// Returns what it is waiting for, if anything.

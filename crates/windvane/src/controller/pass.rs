@@ -56,6 +56,7 @@ pub(crate) struct Ledger {
     pub is_alive: bool,
     /// Applies that have failed or not yet ended.
     pub unsettled: usize,
+    pub stance: crate::Stance,
 }
 
 #[derive(Clone)]

@@ -11,7 +11,7 @@ use super::{
     outcome::{Finding, PAUSED, READY},
 };
 use crate::{
-    Key, Kind, Result,
+    Key, Kind, Result, Stance,
     cache::Stored,
     child::Marks,
     cluster::Fault,
@@ -117,6 +117,9 @@ impl Pass {
 
     /// Returns whether it wrote.
     async fn save(&self, latest: &mut Arc<Stored>, verdict: &[Finding]) -> Result<bool, Fault> {
+        if self.ledger().stance != Stance::Host {
+            return Ok(false);
+        }
         let stored = stored_status(latest);
         let (status, fields) = {
             let draft = self.draft.lock();

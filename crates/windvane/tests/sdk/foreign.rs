@@ -72,3 +72,30 @@ async fn a_built_in_parent_gets_a_finalizer_when_there_is_a_cleanup() {
     cluster.gone::<Service>("web").await;
     cluster.event("CleanedUp").await;
 }
+
+scriptable!(Sharing for Widget: (owns(ConfigMap))
+    fn stance(&self, widget: &Widget) -> windvane::Stance {
+        match &*widget.spec.mode {
+            "guest" => windvane::Stance::Guest,
+            "aloof" => windvane::Stance::Aloof,
+            _ => windvane::Stance::Host,
+        }
+    }
+);
+
+#[tokio::test]
+async fn another_operators_object_is_left_alone_and_a_guest_writes_no_status() {
+    let cluster = TestCluster::new().await;
+    let sharing = script!(Sharing, |widget, cx| {
+        cx.status(|status| status.count = 1);
+        cx.checkpoint().await?;
+        cx.apply(config_map(&widget.name_any(), "")).await.map(|_| Next::Done)
+    });
+    let operator = cluster.run(sharing).await;
+    for mode in ["guest", "aloof"] {
+        let before = cluster.apply(widget(mode, mode)).await;
+        operator.has_passed::<Widget>(mode, 1).await;
+        assert_eq!(cluster.get::<Widget>(mode).await, Some(before));
+        assert_eq!(cluster.get::<ConfigMap>(mode).await.is_some(), mode == "guest");
+    }
+}

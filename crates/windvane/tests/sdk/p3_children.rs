@@ -211,3 +211,24 @@ async fn a_custom_child_is_created_only_if_absent_and_left_in_peace() {
     operator.has_passed::<Widget>("w", 1).await;
     assert_eq!(operator.writes(), []);
 }
+
+#[tokio::test]
+async fn an_apply_that_is_based_on_a_read_never_overwrites_a_later_write() {
+    let gate = Gate::default();
+    let appending = script!(Maps, [gate], |_, cx| {
+        let read = cx.child::<ConfigMap>("list").await?;
+        let old = read.as_ref().map_or("", value);
+        if old == "a" {
+            gate.pass().await;
+        }
+        let new = if old.is_empty() { "a".to_owned() } else { format!("{}z", old.trim_end_matches('z')) };
+        cx.apply(config_map("list", &new)).based_on(read.as_ref()).await?;
+        Ok(Next::After(Duration::from_millis(50)))
+    });
+    let (cluster, _operator) = start(appending).await;
+    gate.reached(&cluster).await;
+    cluster.patch::<ConfigMap>("list", json!({"data": config_map("", "ab").data})).await;
+    gate.open();
+    let list = cluster.until::<ConfigMap>("list", |list| value(list).ends_with('z')).await;
+    assert_eq!(value(&list), "abz");
+}

@@ -3,6 +3,7 @@ use std::collections::BTreeMap;
 use windvane::k8s_openapi::{
     api::core::v1::ResourceRequirements, apimachinery::pkg::util::intstr::IntOrString,
 };
+pub use windvane_stateful::binding::Binding;
 use windvane_stateful::{pods::PodSettings, store::Location, volume::Storage};
 
 /// A cluster of etcd, with mutual TLS and a volume for each member.
@@ -138,13 +139,6 @@ pub enum MemberState {
     Down,
     /// Its data is gone.
     Lost,
-}
-
-/// A Secret in the form of servicebinding.io.
-#[windvane::schema]
-pub struct Binding {
-    /// Its name.
-    pub name: String,
 }
 
 /// Where a cluster's data came from.

@@ -8,13 +8,13 @@ use std::{
     time::Duration,
 };
 
-use http_body_util::{BodyExt, Limited};
+use http_body_util::BodyExt;
 use tokio::{
     fs::File,
     signal::unix::{SignalKind, signal},
     sync::Mutex,
 };
-use windvane::{Error, Result, futures::TryStreamExt, serde_json};
+use windvane::{Error, Result, futures::TryStreamExt};
 use windvane_stateful::{
     agent::{self, Answer, Request, answer},
     certificates::Identity,
@@ -107,8 +107,7 @@ impl Server {
     }
 
     async fn take(&self, request: Request) -> Result<()> {
-        let body = Limited::new(request.into_body(), MAX_ORDER).collect().await.map_err(Error::failed)?;
-        self.member.take(serde_json::from_slice(&body.to_bytes())?)
+        self.member.take(agent::body(request, MAX_ORDER).await?)
     }
 
     async fn stage(&self, id: &str, request: Request) -> Result<()> {

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub use windvane_stateful::volume::ClaimState as Volume;
+
 pub use crate::{
     agent::protocol::{Data, Report},
     client::{Alarm, CORRUPT, NO_SPACE},
@@ -31,21 +33,6 @@ pub struct Place {
     pub vitals: Option<Vitals>,
     /// Who votes, as far as its etcd knows. It is asked only when there is no quorum.
     pub voters: Option<BTreeSet<Seat>>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Volume {
-    #[default]
-    Absent,
-    /// A claim that has never had a volume.
-    Unbound,
-    /// The same, and of a class or a size that is no longer asked for.
-    Mistaken,
-    Bound,
-    /// It is being deleted, and lasts as long as the pod.
-    Leaving,
-    /// A claim whose volume has been deleted.
-    Lost,
 }
 
 #[derive(Clone, Copy, Debug, Default)]

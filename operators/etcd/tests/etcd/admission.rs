@@ -88,6 +88,8 @@ async fn what_restarts_a_member_is_what_its_user_has_set_and_a_mistyped_size_can
         names::digest(set)
     );
 
+    // As on real nodes, where a pod with no volume is not scheduled.
+    cluster.hold_pods(true).await;
     let typed =
         |size| json!({"metadata": {"name": "typo"}, "spec": {"replicas": 1, "storage": {"size": size}}});
     for size in ["1000Gi", "10Gi"] {

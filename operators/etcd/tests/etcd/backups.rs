@@ -2,38 +2,12 @@
 
 use etcd_api::{BackupPhase, EtcdBackup, EtcdBackupSchedule, EtcdCluster};
 use windvane::{prelude::*, serde_json::Value};
-use windvane_test::{BUSYBOX_IMAGE, json};
+use windvane_test::json;
 
 use crate::{
     client::{encode, put},
     rig::Rig,
 };
-
-/// MinIO in a pod, with the bucket `vault`. Returns its location.
-async fn s3(rig: &Rig) -> Value {
-    rig.load("minio");
-    // As `echo … | base64` makes them.
-    rig.apply(build::secret(
-        "s3",
-        [("AWS_ACCESS_KEY_ID", "tester\n"), ("AWS_SECRET_ACCESS_KEY", "not-a-secret\n")],
-    ))
-    .await;
-    let variables =
-        [("ROOT_USER", "tester"), ("ROOT_PASSWORD", "not-a-secret"), ("UPDATE", "off"), ("BROWSER", "off")];
-    let minio = Process::new("minio", "lab.local/minio:2025")
-        .args(["server", "--quiet", "/data"])
-        .env("HOME", "/tmp");
-    let minio =
-        variables.iter().fold(minio, |minio, (name, value)| minio.env(&format!("MINIO_{name}"), value));
-    let bucket =
-        Process::new("bucket", BUSYBOX_IMAGE).command(["mkdir", "-p", "/data/vault"]).scratch("/data");
-    let workload =
-        Workload::new(&build::config_map("minio", [("", "")]), "").user(1000).init_container(bucket);
-    let workload = workload.container(minio.scratch("/data").scratch("/tmp").port("s3", 9000));
-    rig.apply(workload.service()).await;
-    rig.apply(workload.deployment()).await;
-    json!({"s3": {"bucket": "vault", "endpoint": "http://minio:9000/", "credentialsSecret": "s3"}, "prefix": "/etcd/"})
-}
 
 async fn back_up(rig: &Rig, name: &str, to: &Value) {
     rig.try_apply::<EtcdBackup>(&json!({"metadata": {"name": name}, "spec": {"cluster": "store", "to": to}}))
@@ -44,7 +18,7 @@ async fn back_up(rig: &Rig, name: &str, to: &Value) {
 #[tokio::test]
 async fn a_backup_in_s3_brings_a_deleted_cluster_back_and_watchers_list_afresh() {
     let Some(mut rig) = Rig::new().await else { return };
-    let to = s3(&rig).await;
+    let to = rig.s3().await;
     rig.create("store", json!({"replicas": 1})).await;
     rig.ready::<EtcdCluster>("store").await;
     for n in 0..20 {
@@ -146,7 +120,7 @@ async fn a_schedule_keeps_the_newest_as_the_revision_passes_99_and_a_damaged_one
 #[ignore = "takes minutes"]
 async fn a_backup_that_cannot_succeed_says_why() {
     let Some(rig) = Rig::new().await else { return };
-    let mut to = s3(&rig).await;
+    let mut to = rig.s3().await;
     rig.create("store", json!({"replicas": 1})).await;
     rig.until::<Deployment>("minio", Deployment::is_ready).await;
     to["s3"]["bucket"] = json!("absent");

@@ -10,10 +10,10 @@ use std::{
 };
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use tokio::runtime::Runtime;
+use stateful_rig::Inside;
 use windvane::{Credentials, prelude::*, serde_json::Value};
 use windvane_stateful::{agent::Caller, certificates::Identity};
-use windvane_test::{TestCluster, json};
+use windvane_test::json;
 
 #[derive(Clone)]
 pub struct Gateway {
@@ -47,36 +47,6 @@ pub fn encode(text: &str) -> String {
 
 pub fn put(key: &str, value: &str) -> Value {
     json!({"key": encode(key), "value": encode(value)})
-}
-
-/// A runtime whose threads are in the lab's network.
-pub struct Inside(Option<Runtime>);
-
-impl Inside {
-    pub fn new(cluster: &TestCluster) -> Self {
-        let (lab, mut builder) = (cluster.lab().clone(), tokio::runtime::Builder::new_multi_thread());
-        Self(Some(
-            builder
-                .worker_threads(1)
-                .enable_all()
-                .on_thread_start(move || lab.enter().unwrap())
-                .build()
-                .unwrap(),
-        ))
-    }
-
-    pub fn spawn<T: Send + 'static>(
-        &self,
-        work: impl Future<Output = T> + Send + 'static,
-    ) -> tokio::task::JoinHandle<T> {
-        self.0.as_ref().unwrap().spawn(work)
-    }
-}
-
-impl Drop for Inside {
-    fn drop(&mut self) {
-        self.0.take().unwrap().shutdown_background();
-    }
 }
 
 /// Writes new keys through the Service, one after another, and remembers which were acknowledged.

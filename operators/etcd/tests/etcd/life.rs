@@ -3,12 +3,13 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use etcd_api::EtcdCluster;
+use stateful_rig::NODES;
 use windvane::prelude::*;
 use windvane_test::{Cut, json};
 
 use crate::{
     client::Writer,
-    rig::{AGENTS, NODES, Rig, SAMPLE},
+    rig::{AGENTS, Rig, SAMPLE},
 };
 
 #[derive(Debug)]

@@ -3,28 +3,21 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     ops::Deref,
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicUsize, Ordering},
-    },
+    sync::Arc,
     time::Instant,
 };
 
 use etcd_api::{EtcdCluster, EtcdClusterStatus};
-use windvane::{
-    kube::{Api, api::LogParams},
-    prelude::*,
-    serde_json::Value,
-};
-use windvane_test::{BUSYBOX_IMAGE, Clock, RunningOperator, TestCluster, json};
+use stateful_rig::{Inside, Lab};
+use windvane::{prelude::*, serde_json::Value};
+use windvane_test::{Clock, RunningOperator, json};
 
-use crate::client::{Gateway, Inside, Writer};
+use crate::client::{Gateway, Writer};
 
 pub const SAMPLE: &str = include_str!("../../samples/etcd.yaml");
 /// One program under two names, as if of two releases.
 pub const AGENTS: [&str; 2] = ["lab.local/etcd-operator:1", "lab.local/etcd-operator:2"];
 pub const ETCD: &str = "gcr.io/etcd-development/etcd:v3.6.18";
-pub const NODES: [&str; 3] = ["node-1", "node-2", "node-3"];
 const DEADLINE: Duration = Duration::from_secs(300);
 
 pub struct Rig {
@@ -34,62 +27,24 @@ pub struct Rig {
     cluster: Lab,
 }
 
-/// A `restricted` namespace whose pods are gone before the next test begins.
-pub struct Lab(TestCluster);
+pub async fn lab() -> Option<Lab> {
+    Lab::new(env!("CARGO_MANIFEST_DIR"), "etcd_operator", &AGENTS).await.inspect(|lab| lab.load("etcd-3.6"))
+}
 
-impl Lab {
+impl Deref for Rig {
+    type Target = Lab;
+
+    fn deref(&self) -> &Lab {
+        &self.cluster
+    }
+}
+
+impl Rig {
     pub async fn new() -> Option<Self> {
-        let lab = Self(TestCluster::with_nodes().await?);
-        lab.load("etcd-3.6");
-        lab.once("agent", || lab.load_program(env!("CARGO_MANIFEST_DIR"), "etcd_operator", &AGENTS));
-        let pods = Api::<Pod>::all(lab.client());
-        for pod in pods.list(&Default::default()).await.unwrap() {
-            let _ = Api::<Namespace>::all(lab.client())
-                .delete(&pod.namespace().unwrap(), &Default::default())
-                .await;
-        }
-        let restricted =
-            json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}});
-        lab.patch::<Namespace>(lab.namespace(), restricted).await;
-        Some(lab)
-    }
-
-    pub fn load(&self, recipe: &str) {
-        self.once(recipe, || {
-            self.load_stand_in(format!("{}/images/{recipe}.toml", env!("CARGO_MANIFEST_DIR")))
-        });
-    }
-
-    fn once(&self, name: &str, work: impl FnOnce()) {
-        static DONE: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-        if !DONE.lock().unwrap().contains(name) {
-            work();
-            DONE.lock().unwrap().insert(name.to_owned());
-        }
-    }
-
-    /// Runs a pod to its end, and returns its log.
-    pub async fn run_pod(&self, process: Process, node: Option<String>) -> String {
-        static COUNT: AtomicUsize = AtomicUsize::new(0);
-        let name = format!("once-{}", COUNT.fetch_add(1, Ordering::Relaxed));
-        let workload =
-            Workload::new(&build::config_map(&name, [("", "")]), "").container(process).user(65532);
-        let workload = workload.pod(|pod| (pod.restart_policy, pod.node_name) = (Some("Never".into()), node));
-        self.apply(Pod { metadata: build::metadata(&name), spec: workload.template().spec, status: None })
-            .await;
-        let phase = |pod: &Pod| pod.status.clone().unwrap_or_default().phase.unwrap_or_default();
-        let pod = self.until::<Pod>(&name, |pod| ["Succeeded", "Failed"].contains(&&*phase(pod))).await;
-        let log = self.log_of(&name, None).await;
-        assert_eq!(phase(&pod), "Succeeded", "{log}");
-        self.delete::<Pod>(&name).await;
-        log
-    }
-
-    async fn log_of(&self, pod: &str, tail_lines: Option<i64>) -> String {
-        let pods = Api::<Pod>::namespaced(self.client(), self.namespace());
-        pods.logs(pod, &LogParams { tail_lines, ..LogParams::default() })
-            .await
-            .unwrap_or_else(|error| error.to_string())
+        let (cluster, clock) = (lab().await?, Clock::default());
+        let operator =
+            cluster.run(etcd_operator::operator).flags(["--agent-image", AGENTS[0]]).clock(&clock).await;
+        Some(Self { operator, clock, inside: Inside::new(&cluster), cluster })
     }
 
     /// The real `etcdctl`, in a pod that has only the binding.
@@ -109,40 +64,6 @@ impl Lab {
         let log = self.etcdctl(cluster, &["get", "--prefix", ""]).await;
         let lines = Vec::from_iter(log.lines().filter(|line| !line.starts_with('{')));
         lines.chunks(2).map(|pair| (pair[0].to_owned(), pair[1].to_owned())).collect()
-    }
-
-    /// Runs a shell's command with a claim at `/v`.
-    pub async fn on_volume(&self, claim: &str, script: &str) -> String {
-        self.run_pod(
-            Process::new("shell", BUSYBOX_IMAGE).command(["sh", "-ec", script]).mount_claim("/v", claim),
-            None,
-        )
-        .await
-    }
-}
-
-impl Deref for Lab {
-    type Target = TestCluster;
-
-    fn deref(&self) -> &TestCluster {
-        &self.0
-    }
-}
-
-impl Deref for Rig {
-    type Target = Lab;
-
-    fn deref(&self) -> &Lab {
-        &self.cluster
-    }
-}
-
-impl Rig {
-    pub async fn new() -> Option<Self> {
-        let (cluster, clock) = (Lab::new().await?, Clock::default());
-        let operator =
-            cluster.run(etcd_operator::operator).flags(["--agent-image", AGENTS[0]]).clock(&clock).await;
-        Some(Self { operator, clock, inside: Inside::new(&cluster), cluster })
     }
 
     pub async fn upgrade_operator(&mut self) {
@@ -215,10 +136,6 @@ impl Rig {
         members.map(|object| (object.name_any(), object.uid().unwrap())).collect()
     }
 
-    pub async fn node_of(&self, pod: &str) -> String {
-        self.exists::<Pod>(pod).await.spec.unwrap().node_name.unwrap()
-    }
-
     /// Empties a member's volume, and makes it notice.
     pub async fn wipe(&self, member: &str) {
         self.on_volume(member, "rm -rf /v/*").await;
@@ -243,13 +160,7 @@ impl Rig {
                 self.operator.restart();
             }
             if began.elapsed() > DEADLINE {
-                for pod in self.list::<Pod>().await {
-                    eprintln!(
-                        "---- {} ----\n{}",
-                        pod.name_any(),
-                        self.log_of(&pod.name_any(), Some(25)).await
-                    );
-                }
+                self.print_logs().await;
                 panic!("the cluster does not become whole");
             }
             tokio::time::sleep(Duration::from_millis(100)).await;

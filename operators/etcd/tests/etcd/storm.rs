@@ -4,7 +4,7 @@ use windvane_test::{Storm, json, storm::Settled};
 
 use crate::{
     client::{Gateway, encode, put},
-    rig::{AGENTS, Lab},
+    rig::{AGENTS, lab},
 };
 
 /// Writes a key once the cluster is first there, and wants it back after every later step.
@@ -29,7 +29,7 @@ async fn keeps_its_data(at: Settled) -> Result<()> {
 
 #[tokio::test]
 async fn it_weathers_a_storm_and_keeps_its_data() {
-    let Some(lab) = Lab::new().await else { return };
+    let Some(lab) = lab().await else { return };
     let storm = Storm::new(etcd_operator::operator).flags(["--agent-image", AGENTS[0]]).on(&lab);
     storm.check("its data", keeps_its_data).sample(2).passes().await;
 }

@@ -1,0 +1,116 @@
+//! Carrying out one step, and bringing agents and labels in line with the ledger. All of it is safe to
+//! repeat, and to be cut off.
+
+use std::collections::BTreeMap;
+
+use tokio::time::timeout;
+use windvane::{futures::future::join_all, prelude::*, serde::Serialize, serde_json};
+use windvane_stateful::pods::PodReading;
+
+use crate::{
+    agent::protocol::{
+        AGENT_PORT, ASSIGNMENT, Address, Assignment, Backups, Login, ORDER, Order, Origin, PORT, Standing,
+    },
+    catalog::{REPLICATOR, SUPERUSER},
+    cluster::Cx,
+    ledger::{Ledger, Phase, Seat},
+    objects::{self, MASTER, Objects, ROLE_LABEL},
+    observe::{Holdings, Observation},
+    plan::{self, Step},
+};
+
+const CALL_LIMIT: Duration = Duration::from_secs(2);
+
+pub struct Actor<'a> {
+    pub cx: &'a Cx,
+    pub objects: &'a Objects<'a>,
+    pub held: &'a Holdings,
+    pub logins: &'a BTreeMap<String, Login>,
+    pub origin: Option<Origin>,
+    /// Of a standby cluster.
+    pub source: Option<Address>,
+}
+
+impl Actor<'_> {
+    /// A step that changes the ledger has been taken once the record is saved.
+    pub async fn take(&self, step: &Step, seen: &Observation) -> Result<()> {
+        let unplanned = || Error::failed("the step does not fit what was observed");
+        match *step {
+            Step::Assign(seat, task) => {
+                let report = seen.view.place(seat).report.as_ref().ok_or_else(unplanned)?;
+                call(
+                    seen,
+                    seat,
+                    ASSIGNMENT,
+                    &Assignment { nonce: report.nonce, revision: report.revision(), task },
+                )
+                .await
+            }
+            Step::DeletePod(seat) => self.cx.delete(self.held.pods.get(&seat).ok_or_else(unplanned)?).await,
+            Step::DeleteVolume(seat) => {
+                self.cx.delete(self.held.claims.get(&seat).ok_or_else(unplanned)?).await
+            }
+            Step::Record(..) | Step::Wait(_) | Step::Stuck(_) | Step::Done => Ok(()),
+        }
+    }
+
+    /// One that does not take its order is sent it again in the next pass.
+    pub async fn inform(&self, ledger: &Ledger, seen: &Observation) {
+        let send = async |seat: Seat| {
+            let (order, has) = (self.order(ledger, seat), seen.view.place(seat).report.as_ref());
+            if has.is_some_and(|report| report.order.as_ref() != Some(&order.id))
+                && plan::may_inform(&seen.view, ledger, seat)
+            {
+                let _ = call(seen, seat, ORDER, &order).await;
+            }
+        };
+        join_all(Vec::from_iter(seen.agents.keys().copied().map(send))).await;
+    }
+
+    /// The old primary's first, so that the Service never leads to two.
+    pub async fn label(&self, ledger: &Ledger) -> Result<()> {
+        let mut pods =
+            Vec::from_iter(self.held.pods.iter().map(|(seat, pod)| (objects::role(ledger, *seat), pod)));
+        pods.retain(|(role, pod)| pod.labels().get(ROLE_LABEL).is_none_or(|has| has != role));
+        pods.sort_by_key(|(role, _)| *role == MASTER);
+        for (role, pod) in pods {
+            self.cx.edit::<Pod>(pod.name_any(), |_| Fields::new().label(ROLE_LABEL, role)).await?;
+        }
+        Ok(())
+    }
+
+    pub fn order(&self, ledger: &Ledger, seat: Seat) -> Order {
+        let (Objects { wanted, archive, .. }, primary) = (self.objects, ledger.primary.seat);
+        // The name is for when the pods get new addresses while no operator runs.
+        let address = self.held.pods.get(&primary).and_then(Pod::address).map(|address| address.to_string());
+        let hosts = address.into_iter().chain([self.objects.pod_host(primary)]).collect();
+        let of_replica = Address { hosts, port: PORT, slot: Some(ledger.slot(seat)) };
+        let standing = Standing {
+            ledger: ledger.clone(),
+            replication: self.logins.get(REPLICATOR).cloned(),
+            superuser: self.logins.get(SUPERUSER).map(|login| login.name.clone()),
+            upstream: if seat == primary { self.source.clone() } else { Some(of_replica) },
+            seats: (0..wanted.wish.instances).chain(self.held.claims.keys().copied()).collect(),
+            settings: wanted.settings.clone(),
+            volume_bytes: wanted
+                .storage
+                .no_less_than(self.held.claims.values())
+                .usable(self.held.claims.get(&seat)),
+            backups: archive.map(|it| Backups { schedule: it.spec.schedule.clone(), keep: it.spec.keep }),
+        };
+        let mut order = Order {
+            id: String::new(),
+            standing,
+            origin: self.origin.clone().filter(|_| seat == primary && ledger.phase == Phase::Founding),
+            catalog: if seat == primary { wanted.catalog.statements(self.logins) } else { Vec::new() },
+        };
+        order.id = names::digest(serde_json::json!(order).to_string());
+        order
+    }
+}
+
+async fn call(seen: &Observation, seat: Seat, path: &str, body: &impl Serialize) -> Result<()> {
+    let agent = seen.agents.get(&seat).ok_or_else(|| Error::waiting("its agent is silent"))?;
+    let answer = timeout(CALL_LIMIT, agent.post(AGENT_PORT, path, serde_json::to_vec(body)?)).await;
+    answer.unwrap_or_else(|_| Err(Error::failed("no answer"))).map_err(Error::waiting)
+}

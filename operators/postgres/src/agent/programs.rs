@@ -1,0 +1,122 @@
+//! PostgreSQL's programs, and how they are told where to connect.
+
+use std::{collections::BTreeMap, env, process::Stdio};
+
+use tokio::process::Command;
+use windvane::{Error, Result};
+
+use super::protocol::{Address, DATA_FOLDER, Login};
+use crate::ledger::Lsn;
+
+const MAX_CAUSE: usize = 500;
+
+/// Without the user's `PG…` variables, which could send it elsewhere or give it a password.
+pub fn command(program: &str) -> Command {
+    let mut command = Command::new(program);
+    for (name, _) in env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"PG")) {
+        command.env_remove(name);
+    }
+    command.env("PGDATA", DATA_FOLDER).stdin(Stdio::null()).kill_on_drop(true);
+    command
+}
+
+/// Runs it to its end, and returns what it has printed.
+pub async fn output(command: &mut Command) -> Result<String> {
+    let program = command.as_std().get_program().display().to_string();
+    let output = command.output().await.map_err(|error| Error::from(error).context(&program))?;
+    match output.status.success() {
+        true => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
+        false => Err(complaint(&program, &output.stderr)),
+    }
+}
+
+/// Its log, as one short line.
+pub fn complaint(program: &str, log: &[u8]) -> Error {
+    let log = String::from_utf8_lossy(log);
+    eprint!("{log}");
+    let lines = Vec::from_iter(log.lines().map(|line| without_prefix(line).trim()));
+    let last = lines[lines.len().saturating_sub(3)..].join("; ").replace(&format!("{program}: "), "");
+    Error::failed(format_args!("{program}: {}", String::from_iter(last.chars().take(MAX_CAUSE))))
+}
+
+/// Without the time and the process, so that one cause is one message.
+pub fn without_prefix(line: &str) -> &str {
+    ["PANIC:  ", "FATAL:  ", "LOG:  "]
+        .iter()
+        .find_map(|level| Some(line.split_once(level)?.1))
+        .unwrap_or(line)
+}
+
+/// The major version of the image.
+pub async fn major() -> Result<u8> {
+    let version = output(command("postgres").arg("--version")).await?;
+    let number = version.split(|c: char| !c.is_ascii_digit()).find_map(|digits| digits.parse().ok());
+    number.ok_or_else(|| Error::failed(format_args!("{version:?} is no version of PostgreSQL")))
+}
+
+/// What `pg_controldata` says.
+#[derive(Default)]
+pub struct Control(BTreeMap<String, String>);
+
+impl Control {
+    pub async fn read() -> Result<Self> {
+        let text = output(command("pg_controldata").env("LC_ALL", "C")).await?;
+        let fields = text.lines().filter_map(|line| line.split_once(':'));
+        Ok(Self(fields.map(|(name, value)| (name.to_owned(), value.trim().to_owned())).collect()))
+    }
+
+    pub fn field(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(String::as_str)
+    }
+
+    /// Just past the start of a primary's last record, if it has shut down cleanly.
+    pub fn end(&self) -> Option<Lsn> {
+        let (high, low) = self.field("Latest checkpoint location")?.split_once('/')?;
+        let checkpoint = Lsn::from_str_radix(high, 16).ok()? << 32 | Lsn::from_str_radix(low, 16).ok()?;
+        (self.field("Database cluster state")? == "shut down").then_some(checkpoint + 1)
+    }
+}
+
+/// A server, and how to be let in.
+pub struct Source<'a> {
+    pub address: &'a Address,
+    pub login: &'a Login,
+    /// Whether it is known to have TLS and a SCRAM verifier. It then proves that it knows the password,
+    /// whoever has signed its certificate.
+    pub is_ours: bool,
+}
+
+impl Source<'_> {
+    /// With no password.
+    pub fn conninfo(&self, more: &[(&str, &str)]) -> String {
+        let (hosts, port) = (self.address.hosts.join(","), self.address.port.to_string());
+        let security = if self.is_ours { "require" } else { "prefer" };
+        let fixed = [
+            ("host", &*hosts),
+            ("port", &port),
+            ("user", &self.login.name),
+            ("sslmode", security),
+            ("channel_binding", security),
+            ("connect_timeout", "5"),
+            ("tcp_user_timeout", "10000"),
+            ("keepalives_idle", "10"),
+        ];
+        let pair = |(name, value): &(&str, &str)| {
+            format!("{name}='{}'", value.replace('\\', r"\\").replace('\'', r"\'"))
+        };
+        Vec::from_iter(fixed.iter().chain(more).map(pair)).join(" ")
+    }
+
+    /// `flag` is the one by which the program takes a connection string.
+    pub fn command(&self, program: &str, flag: &str, more: &[(&str, &str)]) -> Command {
+        let mut command = command(program);
+        command.arg(flag).arg(self.conninfo(more)).env("PGPASSWORD", &self.login.password);
+        command
+    }
+
+    /// Whether it would let a replica in.
+    pub async fn probe(&self) -> Result<()> {
+        let mut psql = self.command("psql", "--dbname", &[("replication", "true")]);
+        output(psql.args(["--no-psqlrc", "--no-password", "--command=IDENTIFY_SYSTEM"])).await.map(drop)
+    }
+}

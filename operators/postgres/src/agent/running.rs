@@ -1,0 +1,180 @@
+//! One run of PostgreSQL: finding what it is doing, and putting it in its role.
+
+use std::time::{Duration, Instant};
+
+use postgres_protocol::escape::escape_literal;
+use serde::Deserialize;
+use windvane::Result;
+
+use super::{
+    config::{self, MARK},
+    leading::Leading,
+    postmaster::Postmaster,
+    protocol::{Settings, Standing},
+    session::Session,
+};
+use crate::ledger::Lsn;
+
+/// After this, a primary or a replica counts as gone.
+pub const SILENCE: Duration = Duration::from_secs(5);
+const SLOTS_PERIOD: Duration = Duration::from_secs(10);
+
+pub struct Running {
+    pub postmaster: Postmaster,
+    /// What it was started with.
+    pub settings: Settings,
+    /// Whether it has let the agent in.
+    pub has_opened: bool,
+    pub is_promoting: bool,
+    pub leading: Option<Leading>,
+    /// When a replica last heard from its upstream, or came to have one.
+    pub heard: Instant,
+    /// When it last received or replayed anything.
+    pub moved: Instant,
+    follows: bool,
+    session: Option<Session>,
+    last: Sample,
+    checked: Option<Checked>,
+    slots: Option<(Vec<String>, Instant)>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+pub struct Sample {
+    pub mark: Option<String>,
+    pub is_replica: bool,
+    /// Whether there is a WAL receiver, even one that is still connecting.
+    pub receives: bool,
+    pub streams: bool,
+    last_message: Option<String>,
+    /// Whether it has replayed all the WAL that it started with.
+    has_caught_up: bool,
+    #[serde(skip)]
+    pub position: Option<Lsn>,
+}
+
+/// What PostgreSQL makes of one configuration.
+#[derive(Clone, Deserialize)]
+pub struct Checked {
+    mark: String,
+    pub needs_restart: bool,
+    pub hba_error: Option<String>,
+}
+
+impl Running {
+    pub fn start(settings: Settings) -> Result<Self> {
+        let now = Instant::now();
+        Ok(Self {
+            postmaster: Postmaster::start()?,
+            settings,
+            has_opened: false,
+            is_promoting: false,
+            leading: None,
+            heard: now,
+            moved: now,
+            follows: false,
+            session: None,
+            last: Sample::default(),
+            checked: None,
+            slots: None,
+        })
+    }
+
+    /// Give it back with [`Self::keep`], unless it has failed.
+    pub async fn session(&mut self, standing: &Standing) -> Result<Session> {
+        let session = match self.session.take() {
+            Some(session) => session,
+            None => Session::open(config::superuser(standing), "postgres").await?,
+        };
+        self.has_opened = true;
+        Ok(session)
+    }
+
+    /// A primary's silence counts from when this one begins to follow it.
+    pub fn expect_upstream(&mut self, follows: bool) {
+        if !std::mem::replace(&mut self.follows, follows) && follows {
+            (self.heard, self.moved) = (Instant::now(), Instant::now());
+        }
+    }
+
+    pub fn keep(&mut self, session: Session) {
+        self.session = Some(session);
+    }
+
+    pub async fn sample(&mut self, session: &Session) -> Result<Sample> {
+        #[derive(Deserialize)]
+        struct End {
+            position: Option<Lsn>,
+        }
+        // The receiver is asked for only once the WAL on the volume has run out.
+        let state = format!(
+            "select current_setting('{MARK}', true) as mark, pg_is_in_recovery() as is_replica,
+                    exists(select from pg_stat_activity where backend_type = 'walreceiver') as receives,
+                    exists(select from pg_stat_wal_receiver where status = 'streaming') as streams,
+                    (select last_msg_receipt_time from pg_stat_wal_receiver where status = 'streaming') as last_message,
+                    pg_last_wal_receive_lsn() is not null
+                      or exists(select from pg_stat_activity where wait_event = 'RecoveryRetrieveRetryInterval') as has_caught_up"
+        );
+        const END: &str = "
+            select (case when pg_is_in_recovery() then greatest(pg_last_wal_receive_lsn(), pg_last_wal_replay_lsn())
+                         else pg_current_wal_flush_lsn() end - '0/0')::int8 as position";
+
+        let mut sample: Sample = session.row(&state).await?;
+        sample.has_caught_up |= self.last.has_caught_up || !sample.is_replica;
+        // Afterwards, so that it is final if no receiver was found.
+        let end = session.row::<End>(END).await?.position;
+        sample.position = end.filter(|_| sample.has_caught_up);
+        if sample.streams && sample.last_message != self.last.last_message {
+            self.heard = Instant::now();
+        }
+        if !sample.has_caught_up || sample.position != self.last.position {
+            self.moved = Instant::now();
+        }
+        self.last = sample.clone();
+        Ok(sample)
+    }
+
+    /// Of the configuration that the session has.
+    pub async fn check(&mut self, session: &Session, mark: &str) -> Result<Checked> {
+        if let Some(checked) = self.checked.clone().filter(|checked| checked.mark == mark) {
+            return Ok(checked);
+        }
+        let query = format!(
+            "select current_setting('{MARK}') as mark, exists(select from pg_settings where pending_restart) as needs_restart,
+                    (select min(error) from pg_hba_file_rules) as hba_error"
+        );
+        Ok(self.checked.insert(session.row(&query).await?).clone())
+    }
+
+    /// Has just these of our slots. One that has lost its WAL is made anew, for its replica's next copy.
+    pub async fn keep_slots(&mut self, session: &Session, wanted: Vec<String>) -> Result<()> {
+        if self.slots.as_ref().is_some_and(|(kept, at)| *kept == wanted && at.elapsed() < SLOTS_PERIOD) {
+            return Ok(());
+        }
+        let names = format!(
+            "array[{}]::name[]",
+            Vec::from_iter(wanted.iter().map(|it| escape_literal(it))).join(",")
+        );
+        let drop = format!(
+            r"select pg_drop_replication_slot(slot_name)::text from pg_replication_slots
+              where slot_name ~ '^windvane_\d+_\d+$' and not active and (slot_name <> all({names}) or wal_status = 'lost')"
+        );
+        let create = format!(
+            "select pg_create_physical_replication_slot(it, true) from unnest({names}) it
+             where it not in (select slot_name from pg_replication_slots)"
+        );
+        for query in [drop, create] {
+            session.rows::<serde::de::IgnoredAny>(&query).await?;
+        }
+        self.slots = Some((wanted, Instant::now()));
+        Ok(())
+    }
+
+    /// `has_clients`: the shutdown's own checkpoint, during which they are kept out, is then made short.
+    pub async fn stop(mut self, has_clients: bool) {
+        self.leading = None;
+        if let Some(session) = self.session.take().filter(|_| has_clients) {
+            let _ = tokio::time::timeout(Duration::from_secs(15), session.run("checkpoint")).await;
+        }
+        self.postmaster.stop().await;
+    }
+}

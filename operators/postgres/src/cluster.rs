@@ -1,0 +1,193 @@
+//! One pass of a `postgresql`: provide, observe, plan, act.
+
+use postgres_api::{CONTROLLER, CONTROLLER_ANNOTATION, PostgresArchive, Postgresql};
+use windvane::{Stance, StatusOf, k8s_openapi::api::policy::v1::PodDisruptionBudget, prelude::*};
+use windvane_stateful::{agent::Flags, schedule, store::Location};
+
+use crate::{
+    act::Actor,
+    catalog::{REPLICATOR, SUPERUSER},
+    ledger::{Phase, Seat},
+    objects::Objects,
+    observe::{Holdings, observe},
+    origin::{self, Seed},
+    plan::{self, Change, Step},
+    record::Kept,
+    report::{Findings, Reporter},
+    secrets,
+    wanted::{Complaints, Wanted},
+};
+
+pub type Cx = Context<Clusters>;
+
+pub struct Clusters {
+    pub flags: Flags,
+}
+
+#[windvane::reconciler(
+    owns(Pod, PersistentVolumeClaim, Secret, ConfigMap, Service, PodDisruptionBudget),
+    edits(Pod),
+    reads(Node, PostgresArchive),
+    calls(Postgresql: StatusOf)
+)]
+impl Reconciler for Clusters {
+    type Resource = Postgresql;
+
+    /// Our CRD gives every object an `observedGeneration`, and Zalando's has no place for one.
+    fn stance(&self, cluster: &Postgresql) -> Stance {
+        let is_our_crd = cluster.status.iter().any(|status| status.observed_generation.is_some());
+        match cluster.annotations().get(CONTROLLER_ANNOTATION).map(|name| name.trim()) {
+            None | Some("" | CONTROLLER) if is_our_crd => Stance::Host,
+            Some(CONTROLLER) => Stance::Guest,
+            _ => Stance::Aloof,
+        }
+    }
+
+    async fn reconcile(&self, cluster: &Postgresql, cx: &Context<Self>) -> Result<Next> {
+        let mut findings = Findings::default();
+        let ending = self.pass(cluster, cx, &mut findings).await;
+        findings.publish(cx, cluster, self.stance(cluster), ending).await
+    }
+}
+
+impl Clusters {
+    async fn pass(&self, cluster: &Postgresql, cx: &Cx, findings: &mut Findings) -> Result<Next> {
+        let (held, complaints) = (&Holdings::read(cx).await?, &mut Complaints::default());
+        let mut kept = Kept::read(cx, cluster, !held.claims.is_empty()).await?;
+        let wanted = &Wanted::of(cluster, &kept.record, complaints);
+        let archive = cx.get::<PostgresArchive>(cluster.name_any()).await?;
+        let objects = &Objects { cluster, wanted, archive: archive.as_ref(), flags: &self.flags };
+        let (wish, is_retained) = (&wanted.wish, wanted.storage.is_retained());
+        findings.begin(&kept.record, &wanted.unheeded);
+
+        if let Some(archive) = &archive {
+            complaints.absorb(schedule::around(&archive.spec.schedule, cx.now()));
+        }
+        let seed = match kept.record.ledger.iter().all(|ledger| ledger.phase == Phase::Founding) {
+            true => complaints.absorb(Seed::of(cx, cluster, wish.major).await),
+            false => None,
+        };
+        let source = cluster
+            .spec
+            .standby
+            .as_ref()
+            .filter(|_| wish.follows)
+            .and_then(|it| complaints.absorb(origin::source(it)));
+        // One that is in the way now would be found only when an instance has already gone.
+        let is_renderable = complaints.absorb(objects.pod(0, None)).is_some();
+        if held.claims.is_empty() && kept.record.ledger.is_none() {
+            check_names_are_free(cx, objects, complaints).await?;
+            if let Some((reason, message)) = complaints.summary() {
+                return Err(Error::invalid(message).with_reason(reason));
+            }
+            kept.save(cx, cluster, is_retained).await?;
+        }
+
+        let identity = secrets::identity(cx, objects, !held.claims.is_empty(), complaints).await?;
+        let logins = &secrets::logins(cx, objects, &mut kept.record, complaints).await;
+        let mut seen = observe(cx, objects, held, &kept.record, &identity).await?;
+        let origin = seed.as_ref().and_then(|seed| seed.origin(logins.get(REPLICATOR)));
+        let actor = Actor { cx, objects, held, logins, origin, source };
+        for (seat, place) in &mut seen.view.places {
+            let order = kept.record.ledger.as_ref().map(|ledger| actor.order(ledger, *seat).id);
+            place.is_informed = place.report.iter().any(|report| order.is_some() && report.order == order);
+            place.pod.iter_mut().for_each(|pod| pod.is_outdated &= is_renderable);
+        }
+
+        let step = plan::next(wish, &seen.view);
+        if let Step::Record(ledger, change) = &step {
+            let deposed = kept.record.ledger.replace(ledger.clone()).map(|last| last.primary.seat);
+            let is_lost = |seat: &Seat| {
+                matches!(change, Change::Promoted(_)) && seen.view.place(*seat).report.is_none()
+            };
+            (kept.record.since, kept.record.deposed) = (cx.now(), deposed.filter(is_lost));
+        }
+        (kept.record.last_seen, kept.record.image) =
+            (plan::last_seen(wish, &seen.view), Some(wanted.image.clone()));
+        // No agent hears of a ledger before the server has it.
+        kept.save(cx, cluster, is_retained).await?;
+        if let Some(ledger) = &kept.record.ledger {
+            actor.inform(ledger, &seen).await;
+            complaints.absorb(actor.label(ledger).await);
+        }
+        let taken = actor.take(&step, &seen).await;
+
+        // Nothing that is refused here, as by a quota, keeps the next pass from its failover.
+        if let Some(superuser) = logins.get(SUPERUSER) {
+            complaints.absorb(secrets::bind(cx, objects, &identity, superuser).await);
+        }
+        let store = match &seed {
+            Some(Seed::Archived { location, keys, .. }) => {
+                if let Some(keys) = keys {
+                    complaints.absorb(cx.apply(Secret::clone(keys)).await);
+                }
+                Some(location)
+            }
+            _ => None,
+        };
+        let mut seats = plan::seats(wish, &seen.view);
+        seats.retain(|seat| step != Step::DeleteVolume(*seat));
+        provide(cx, objects, held, seats, store, complaints).await;
+        Reporter { cx, objects, held, view: &seen.view }.conclude(&step, taken, complaints, findings)
+    }
+}
+
+/// Another operator's cluster of this name must not be joined by an empty one.
+async fn check_names_are_free(cx: &Cx, objects: &Objects<'_>, complaints: &mut Complaints) -> Result<()> {
+    async fn is_taken<K: windvane::Object>(cx: &Cx, name: String) -> Result<Option<String>>
+    where
+        Clusters: windvane::access::Owns<K> + windvane::access::Reads<K>,
+    {
+        let is_taken = cx.child::<K>(&name).await?.is_none() && cx.get::<K>(&name).await?.is_some();
+        Ok(is_taken.then(|| format!("{} {name}", K::kind(&()))))
+    }
+
+    let mut taken = vec![is_taken::<Pod>(cx, objects.pod_name(0)).await?];
+    taken.push(is_taken::<PersistentVolumeClaim>(cx, objects.claim_name(0)).await?);
+    for service in objects.services() {
+        taken.push(is_taken::<Service>(cx, service.name_any()).await?);
+    }
+    for object in taken.into_iter().flatten() {
+        complaints.add(
+            "Conflict",
+            format_args!("{object} is somebody else's, and is never taken over: choose another name"),
+        );
+    }
+    Ok(())
+}
+
+/// A pod is never changed, but for its role: it is deleted in its turn, and made anew.
+async fn provide(
+    cx: &Cx,
+    objects: &Objects<'_>,
+    held: &Holdings,
+    seats: impl IntoIterator<Item = Seat>,
+    origin: Option<&Location>,
+    complaints: &mut Complaints,
+) {
+    for service in objects.services() {
+        complaints.absorb(cx.apply(service).await);
+    }
+    for budget in objects.budgets() {
+        complaints.absorb(cx.apply(budget).await);
+    }
+    let (asked, runs) = (&objects.wanted.storage, objects.wanted.wish.instances > 0);
+    let storage = asked.no_less_than(held.claims.values());
+    if storage.size != asked.size {
+        complaints.add("SizeRefused", format_args!("the volumes have {}, and cannot shrink", storage.size));
+    }
+    for seat in seats {
+        let claim = held.claims.get(&seat);
+        // It goes only once its pod has.
+        if claim.is_some_and(|claim| claim.metadata.deletion_timestamp.is_some()) {
+            continue;
+        }
+        let Some(refusal) = complaints.absorb(storage.provide(cx, objects.claim(seat), claim).await) else {
+            continue;
+        };
+        refusal.into_iter().for_each(|why| complaints.add("SizeRefused", why));
+        if runs && !held.pods.contains_key(&seat) {
+            complaints.absorb(async { cx.apply(objects.pod(seat, origin)?).await }.await);
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! An operator for PostgreSQL. `docs/operators/postgres.md` is its manual.
+//!
+//! ```text
+//! manifest ─▶ wanted ─┐                            ┌─▶ the ledger, by compare-and-swap
+//! ledger ─────────────┼─▶ observe ─▶ plan ─▶ act ──┼─▶ the ledger and a task, to agents
+//! pods, agents ───────┘     View    one step       └─▶ pods, their role labels, claims
+//! ```
+//!
+//! The *ledger* says who the primary is, and which replicas its commits wait for. Each instance's
+//! agent keeps the latest ledger that it was sent on its volume, refuses an earlier one, and runs
+//! PostgreSQL as that says, with or without an operator. `ledger` has the argument for why no
+//! acknowledged commit is lost. Clocks only decide when to try a failover, never whether it is safe.
+
+mod act;
+mod agent;
+mod catalog;
+mod cluster;
+mod ledger;
+mod objects;
+mod observe;
+mod origin;
+mod plan;
+mod record;
+mod report;
+mod secrets;
+mod wanted;
+
+use windvane::prelude::*;
+
+/// The operator, with its two kinds.
+pub fn operator() -> Operator {
+    Operator::new("postgres")
+        .control_with(|flags| Ok(cluster::Clusters { flags }))
+        .resource::<postgres_api::PostgresArchive>()
+}
+
+/// The whole program: the operator, or with `agent` as its first argument, the agent.
+pub fn main() -> ExitCode {
+    windvane_stateful::agent::main(operator, agent::run)
+}

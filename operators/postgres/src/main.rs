@@ -1,0 +1,5 @@
+//! The PostgreSQL operator, and its agent.
+
+fn main() -> std::process::ExitCode {
+    postgres_operator::main()
+}

@@ -1,0 +1,68 @@
+//! What the operator remembers of a cluster, in a ConfigMap.
+//!
+//! It cannot be in the manifest's status: it must outlive the manifest, as the volumes do, and
+//! Zalando's CRD would drop it. Later releases must go on reading it.
+
+use std::collections::BTreeSet;
+
+use postgres_api::Postgresql;
+use serde::{Deserialize, Serialize};
+use windvane::{jiff::Timestamp, prelude::*, serde_json};
+
+use crate::{
+    cluster::Cx,
+    ledger::{Ledger, Lsn, Seat},
+    objects,
+};
+
+const KEY: &str = "record.json";
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Record {
+    pub ledger: Option<Ledger>,
+    /// When the ledger last changed.
+    pub since: Timestamp,
+    /// The primary that this change has replaced, if it was silent.
+    pub deposed: Option<Seat>,
+    pub last_seen: Lsn,
+    /// The UID of the manifest that last had it.
+    pub manifest: String,
+    /// The last that was asked for together with the data's own major version.
+    pub image: Option<String>,
+    /// Those whose Secrets have been made, and so must not silently be made again.
+    pub logins: BTreeSet<String>,
+}
+
+/// A record, and the state of the ConfigMap that it was read from.
+pub struct Kept {
+    pub record: Record,
+    stored: Option<ConfigMap>,
+}
+
+impl Kept {
+    pub async fn read(cx: &Cx, cluster: &Postgresql, has_claims: bool) -> Result<Self> {
+        let (name, manifest) = (name(cluster), cluster.uid().unwrap_or_default());
+        let stored = cx.child::<ConfigMap>(&name).await?;
+        let text = stored.as_ref().and_then(|stored| stored.data.as_ref()?.get(KEY));
+        let record = text.map(|text| serde_json::from_str::<Record>(text)).transpose().map_err(|error| {
+            Error::invalid(format_args!(
+                "ConfigMap {name}: {error}; delete it, and the instances' copies are used"
+            ))
+        })?;
+        // A new manifest, after the old one's volumes have been deleted, begins anew.
+        let record = record.filter(|record| has_claims || record.manifest == manifest).unwrap_or_default();
+        Ok(Self { record: Record { manifest, ..record }, stored })
+    }
+
+    /// Fails if somebody else has changed it since it was read.
+    pub async fn save(&mut self, cx: &Cx, cluster: &Postgresql, is_retained: bool) -> Result<()> {
+        let wanted = build::config_map(&name(cluster), [(KEY, serde_json::to_string_pretty(&self.record)?)]);
+        self.stored = Some(cx.apply(wanted).retained_if(is_retained).based_on(self.stored.as_ref()).await?);
+        Ok(())
+    }
+}
+
+fn name(cluster: &Postgresql) -> String {
+    objects::own_name(&cluster.name_any(), "ledger")
+}

@@ -1,0 +1,97 @@
+//! Archiving to S3, and restoring from there.
+
+use postgres_api::{PostgresArchive, Postgresql, SWITCHOVER_ANNOTATION};
+use windvane::{prelude::*, serde_json::Value};
+use windvane_test::json;
+
+use crate::rig::Rig;
+
+async fn archived(rig: &Rig, instances: u8, mut archive: Value) {
+    archive["to"] = rig.s3().await;
+    rig.try_apply::<PostgresArchive>(&json!({"metadata": {"name": "shop"}, "spec": archive})).await.unwrap();
+    rig.create("shop", json!({"numberOfInstances": instances})).await;
+    rig.whole("shop").await;
+    rig.finding("shop", "Archiving", "Archiving").await;
+}
+
+async fn flush(rig: &Rig) {
+    let segment = &rig.sql("shop", "select pg_walfile_name(pg_switch_wal() - 1)").await[0];
+    let query = format!("select from pg_stat_archiver where last_archived_wal >= '{segment}'");
+    rig.watch("shop", async |_| !rig.sql("shop", &query).await.is_empty()).await;
+}
+
+async fn now(rig: &Rig) -> String {
+    rig.sql("shop", "set timezone = 'Asia/Kolkata'; select to_json(clock_timestamp()) #>> '{}'")
+        .await
+        .remove(0)
+}
+
+#[tokio::test]
+async fn a_restore_to_a_moment_between_two_commits_has_the_first_and_not_the_second() {
+    let Some(rig) = Rig::new().await else { return };
+    archived(&rig, 1, json!({})).await;
+    rig.sql("shop", "create table t as select 'first' as word").await;
+    let between = now(&rig).await;
+    rig.sql("shop", "insert into t values ('second')").await;
+    flush(&rig).await;
+    rig.create("past", json!({"numberOfInstances": 1, "clone": {"cluster": "shop", "timestamp": between}}))
+        .await;
+    rig.whole("past").await;
+    assert_eq!(
+        rig.sql("past", "insert into t values ('other'); select word from t").await,
+        ["first", "other"]
+    );
+}
+
+#[tokio::test]
+#[ignore = "takes minutes"]
+async fn backups_expire_a_failing_archive_shows_and_a_deleted_cluster_returns_across_a_switchover() {
+    let Some(rig) = Rig::new().await else { return };
+    archived(&rig, 2, json!({"schedule": "* * * * *", "keep": 1})).await;
+    rig.sql("shop", "create table t as select 1 as n").await;
+    let (early, first) = (now(&rig).await, rig.finding("shop", "Archiving", "Archiving").await);
+    rig.watch("shop", async |it| {
+        it.status.as_ref().unwrap().condition("Archiving").unwrap().message != first
+    })
+    .await;
+    rig.patch::<PostgresArchive>("shop", json!({"spec": {"schedule": "@yearly"}})).await;
+    rig.create("early", json!({"numberOfInstances": 1, "clone": {"cluster": "shop", "timestamp": early}}))
+        .await;
+    assert!(rig.complaint("early", "CannotCreate").await.contains("the archive's first base backup is of"));
+    rig.delete::<Postgresql>("early").await;
+
+    // What the old primary could not archive must not be missing.
+    rig.patch::<Secret>("s3", json!({"stringData": {"AWS_SECRET_ACCESS_KEY": "wrong"}})).await;
+    let refresh = async |mark: &str| {
+        for pod in ["shop-0", "shop-1"] {
+            rig.patch::<Pod>(pod, json!({"metadata": {"annotations": {"refresh": mark}}})).await;
+        }
+    };
+    refresh("1").await;
+    let fails = async |it: &Postgresql| {
+        rig.sql("shop", "update t set n = n; select pg_switch_wal()").await;
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        it.status.as_ref().unwrap().condition("Archiving").unwrap().reason == "WalFailing"
+    };
+    rig.watch("shop", fails).await;
+    assert!(rig.finding("shop", "Archiving", "WalFailing").await.contains("signature"));
+    rig.sql("shop", "insert into t values (2); select pg_switch_wal()").await;
+    rig.annotate(SWITCHOVER_ANNOTATION, "now").await;
+    rig.watch("shop", async |it| {
+        it.is_ready() && it.status.as_ref().unwrap().primary.as_deref() == Some("shop-1")
+    })
+    .await;
+    rig.patch::<Secret>("s3", json!({"stringData": {"AWS_SECRET_ACCESS_KEY": "not-a-secret"}})).await;
+    refresh("2").await;
+    rig.sql("shop", "insert into t values (3)").await;
+    flush(&rig).await;
+
+    rig.delete::<Postgresql>("shop").await;
+    rig.gone::<Service>("shop").await;
+    let path = format!("s3://vault/files/{}/shop", rig.namespace());
+    let clone = json!({"cluster": "shop", "s3_wal_path": path, "s3_endpoint": "http://minio:9000",
+                       "s3_access_key_id": "tester", "s3_secret_access_key": "not-a-secret"});
+    rig.create("again", json!({"clone": clone})).await;
+    rig.whole("again").await;
+    assert_eq!(rig.sql("again", "select n from t order by n").await, ["1", "2", "3"]);
+}

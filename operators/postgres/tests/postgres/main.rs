@@ -1,0 +1,12 @@
+//! The operator with real nodes, real PostgreSQL and a real S3 server. The ignored tests are the long run.
+
+#![allow(clippy::unwrap_used, reason = "clippy's exemption for tests does not reach their helpers")]
+
+mod admission;
+mod archive;
+mod client;
+mod failover;
+mod manifests;
+mod rig;
+mod storm;
+mod upkeep;

@@ -1,0 +1,187 @@
+//! What the tests of the stateful operators share.
+
+#![allow(clippy::unwrap_used, reason = "only tests use it")]
+
+use std::{
+    collections::BTreeSet,
+    ops::Deref,
+    sync::{
+        Mutex,
+        atomic::{AtomicUsize, Ordering},
+    },
+};
+
+use tokio::runtime::Runtime;
+use windvane::{
+    kube::{Api, api::LogParams},
+    prelude::*,
+    serde_json::Value,
+};
+use windvane_test::{BUSYBOX_IMAGE, TestCluster, json};
+
+/// Those of the lab.
+pub const NODES: [&str; 3] = ["node-1", "node-2", "node-3"];
+
+/// A `restricted` namespace whose pods are gone before the next test begins.
+pub struct Lab {
+    cluster: TestCluster,
+    folder: &'static str,
+}
+
+impl Lab {
+    /// With the operator of the crate in `folder` loaded under each of `names`.
+    pub async fn new(folder: &'static str, library: &str, names: &[&str]) -> Option<Self> {
+        let lab = Self { cluster: TestCluster::with_nodes().await?, folder };
+        lab.once("agent", || lab.load_program(folder, library, names));
+        let pods = Api::<Pod>::all(lab.client());
+        for pod in pods.list(&Default::default()).await.unwrap() {
+            let _ = Api::<Namespace>::all(lab.client())
+                .delete(&pod.namespace().unwrap(), &Default::default())
+                .await;
+        }
+        let restricted =
+            json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}});
+        lab.patch::<Namespace>(lab.namespace(), restricted).await;
+        Some(lab)
+    }
+
+    /// Loads a stand-in from the operator's `images`.
+    pub fn load(&self, recipe: &str) {
+        self.once(recipe, || self.load_stand_in(format!("{}/images/{recipe}.toml", self.folder)));
+    }
+
+    fn once(&self, name: &str, work: impl FnOnce()) {
+        static DONE: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+        if !DONE.lock().unwrap().contains(name) {
+            work();
+            DONE.lock().unwrap().insert(name.to_owned());
+        }
+    }
+
+    /// Runs a pod to its end, and returns its log.
+    pub async fn run_pod(&self, process: Process, node: Option<String>) -> String {
+        self.end_of_pod(&self.start_pod(process, node).await).await
+    }
+
+    /// The first half of that. Returns its name.
+    pub async fn start_pod(&self, process: Process, node: Option<String>) -> String {
+        static COUNT: AtomicUsize = AtomicUsize::new(0);
+        let name = format!("once-{}", COUNT.fetch_add(1, Ordering::Relaxed));
+        let workload =
+            Workload::new(&build::config_map(&name, [("", "")]), "").container(process).user(65532);
+        let workload = workload.pod(|pod| (pod.restart_policy, pod.node_name) = (Some("Never".into()), node));
+        self.apply(Pod { metadata: build::metadata(&name), spec: workload.template().spec, status: None })
+            .await;
+        name
+    }
+
+    /// The second.
+    pub async fn end_of_pod(&self, name: &str) -> String {
+        let phase = |pod: &Pod| pod.status.clone().unwrap_or_default().phase.unwrap_or_default();
+        let pod = self.until::<Pod>(name, |pod| ["Succeeded", "Failed"].contains(&&*phase(pod))).await;
+        let log = self.log_of(name, None).await;
+        assert_eq!(phase(&pod), "Succeeded", "{log}");
+        self.delete::<Pod>(name).await;
+        log
+    }
+
+    /// Prints the end of each pod's log.
+    pub async fn print_logs(&self) {
+        for pod in self.list::<Pod>().await {
+            eprintln!("---- {} ----\n{}", pod.name_any(), self.log_of(&pod.name_any(), Some(40)).await);
+        }
+    }
+
+    /// The node that a pod is on.
+    pub async fn node_of(&self, pod: &str) -> String {
+        let node = |pod: &Pod| pod.spec.as_ref()?.node_name.clone();
+        node(&self.until::<Pod>(pod, |pod| node(pod).is_some()).await).unwrap()
+    }
+
+    /// MinIO in a pod, with the bucket `vault`. Returns its location.
+    pub async fn s3(&self) -> Value {
+        self.load_stand_in(concat!(env!("CARGO_MANIFEST_DIR"), "/minio.toml"));
+        // As `echo … | base64` makes them.
+        self.apply(build::secret(
+            "s3",
+            [("AWS_ACCESS_KEY_ID", "tester\n"), ("AWS_SECRET_ACCESS_KEY", "not-a-secret\n")],
+        ))
+        .await;
+        let variables = [
+            ("ROOT_USER", "tester"),
+            ("ROOT_PASSWORD", "not-a-secret"),
+            ("UPDATE", "off"),
+            ("BROWSER", "off"),
+        ];
+        let minio = Process::new("minio", "lab.local/minio:2025")
+            .args(["server", "--quiet", "/data"])
+            .env("HOME", "/tmp");
+        let minio =
+            variables.iter().fold(minio, |minio, (name, value)| minio.env(&format!("MINIO_{name}"), value));
+        let bucket =
+            Process::new("bucket", BUSYBOX_IMAGE).command(["mkdir", "-p", "/data/vault"]).scratch("/data");
+        let workload =
+            Workload::new(&build::config_map("minio", [("", "")]), "").user(1000).init_container(bucket);
+        let workload = workload.container(minio.scratch("/data").scratch("/tmp").port("s3", 9000));
+        self.apply(workload.service()).await;
+        self.apply(workload.deployment()).await;
+        json!({"s3": {"bucket": "vault", "endpoint": "http://minio:9000/", "credentialsSecret": "s3"}, "prefix": "/files/"})
+    }
+
+    /// Or why it cannot be had.
+    pub async fn log_of(&self, pod: &str, tail_lines: Option<i64>) -> String {
+        let pods = Api::<Pod>::namespaced(self.client(), self.namespace());
+        pods.logs(pod, &LogParams { tail_lines, ..LogParams::default() })
+            .await
+            .unwrap_or_else(|error| error.to_string())
+    }
+
+    /// Runs a shell's command with a claim at `/v`.
+    pub async fn on_volume(&self, claim: &str, script: &str) -> String {
+        self.run_pod(
+            Process::new("shell", BUSYBOX_IMAGE).command(["sh", "-ec", script]).mount_claim("/v", claim),
+            None,
+        )
+        .await
+    }
+}
+
+impl Deref for Lab {
+    type Target = TestCluster;
+
+    fn deref(&self) -> &TestCluster {
+        &self.cluster
+    }
+}
+
+/// A runtime whose threads are in the lab's network.
+pub struct Inside(Option<Runtime>);
+
+impl Inside {
+    /// It ends with the value.
+    pub fn new(cluster: &TestCluster) -> Self {
+        let (lab, mut builder) = (cluster.lab().clone(), tokio::runtime::Builder::new_multi_thread());
+        Self(Some(
+            builder
+                .worker_threads(1)
+                .enable_all()
+                .on_thread_start(move || lab.enter().unwrap())
+                .build()
+                .unwrap(),
+        ))
+    }
+
+    /// Runs a future there.
+    pub fn spawn<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> tokio::task::JoinHandle<T> {
+        self.0.as_ref().unwrap().spawn(work)
+    }
+}
+
+impl Drop for Inside {
+    fn drop(&mut self) {
+        self.0.take().unwrap().shutdown_background();
+    }
+}
