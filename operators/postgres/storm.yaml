@@ -9,5 +9,5 @@ steps:
         spec: {users: {reports: [createdb]}}
   - wait: {kind: postgresql, name: shop, matches: {status: {primary: shop-1, PostgresClusterStatus: Running}}}
 exempt:
-  - {kind: ConfigMap, name: "*.ledger.*", field: data, why: it counts its changes, and names copies by chance}
+  - {kind: ConfigMap, name: "*.ledger.*", field: data, why: it counts its changes and names copies by chance}
 patience: 120s

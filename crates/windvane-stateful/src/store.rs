@@ -166,7 +166,7 @@ pub fn plain(error: &Error) -> String {
         true => between("<Message>", "</Message>").or(message.split_once(" - ").map(|(_, cause)| cause)),
         false => None,
     };
-    cause.unwrap_or(&message).chars().take(400).collect()
+    cause.unwrap_or(&message).trim_end_matches([':', ' ']).chars().take(400).collect()
 }
 
 fn open_with(variable: &str, value: impl Fn(&str) -> Option<String>) -> Result<Arc<dyn ObjectStore>> {

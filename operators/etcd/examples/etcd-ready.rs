@@ -4,6 +4,7 @@
 use std::time::Instant;
 
 use etcd_api::EtcdCluster;
+use stateful_rig::Figures;
 use windvane::{futures::future::join_all, prelude::*};
 use windvane_test::TestCluster;
 
@@ -57,7 +58,7 @@ async fn bare(cluster: &TestCluster) -> Duration {
 async fn main() {
     let rounds: usize =
         std::env::args().nth(1).map_or(5, |rounds| rounds.parse().expect("a number of rounds"));
-    let mut seconds = [Vec::new(), Vec::new()];
+    let mut seconds = <[Figures; 2]>::default();
     for (round, turn) in (0..rounds).flat_map(|round| [(round, 0), (round, 1)]) {
         let cluster = TestCluster::with_nodes().await.expect("this machine can run nodes");
         if (round, turn) == (0, 0) {
@@ -66,16 +67,13 @@ async fn main() {
         }
         let which = (round + turn) % 2;
         let took = if which == 0 { operated(&cluster).await } else { bare(&cluster).await };
-        seconds[which].push(took.as_secs_f64());
+        seconds[which].add(took.as_secs_f64());
         cluster.delete::<Namespace>(cluster.namespace()).await;
         cluster.eventually("the pods to go", async || cluster.list::<Pod>().await.is_empty()).await;
     }
-    let [operated, bare] = [(0, "the operator"), (1, "bare pods")].map(|(which, name)| {
-        let all = &mut seconds[which];
-        all.sort_by(f64::total_cmp);
-        let median = all[(rounds - 1) / 2].midpoint(all[rounds / 2]);
-        println!("{name}: {median:.1} s ({:.1} to {:.1})", all[0], all[rounds - 1]);
-        median
-    });
-    println!("ratio: {:.2}", operated / bare);
+    let [operated, bare] = seconds;
+    println!(
+        "seconds, operated: {operated}\nbare pods: {bare}\nratio: {:.2}",
+        operated.median() / bare.median()
+    );
 }

@@ -85,7 +85,8 @@ impl Clusters {
 
         let identity = secrets::identity(cx, objects, !held.claims.is_empty(), complaints).await?;
         let logins = &secrets::logins(cx, objects, &mut kept.record, complaints).await;
-        let mut seen = observe(cx, objects, held, &kept.record, &identity).await?;
+        let store = seed.as_ref().and_then(Seed::store);
+        let mut seen = observe(cx, objects, held, &kept.record, &identity, store).await?;
         let origin = seed.as_ref().and_then(|seed| seed.origin(logins.get(REPLICATOR)));
         let actor = Actor { cx, objects, held, logins, origin, source };
         for (seat, place) in &mut seen.view.places {
@@ -116,15 +117,9 @@ impl Clusters {
         if let Some(superuser) = logins.get(SUPERUSER) {
             complaints.absorb(secrets::bind(cx, objects, &identity, superuser).await);
         }
-        let store = match &seed {
-            Some(Seed::Archived { location, keys, .. }) => {
-                if let Some(keys) = keys {
-                    complaints.absorb(cx.apply(Secret::clone(keys)).await);
-                }
-                Some(location)
-            }
-            _ => None,
-        };
+        if let Some(Seed::Archived { keys: Some(keys), .. }) = &seed {
+            complaints.absorb(cx.apply(Secret::clone(keys)).await);
+        }
         let mut seats = plan::seats(wish, &seen.view);
         seats.retain(|seat| step != Step::DeleteVolume(*seat));
         provide(cx, objects, held, seats, store, complaints).await;

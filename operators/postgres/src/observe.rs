@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use tokio::time::timeout;
 use windvane::{futures::future::join_all, prelude::*};
-use windvane_stateful::{agent::Caller, certificates::Identity, pods::PodReading, volume::ClaimState};
+use windvane_stateful::{
+    agent::Caller, certificates::Identity, pods::PodReading, store::Location, volume::ClaimState,
+};
 
 use crate::{
     agent::protocol::{AGENT_PORT, REPORT},
@@ -49,6 +51,7 @@ pub async fn observe(
     held: &Holdings,
     record: &Record,
     identity: &Identity,
+    origin: Option<&Location>,
 ) -> Result<Observation> {
     let age = cx.now().duration_since(record.since).unsigned_abs();
     let mut view =
@@ -61,7 +64,7 @@ pub async fn observe(
         view.places.entry(*seat).or_default().pod = Some(plan::Pod {
             is_ready: pod.is_ready(),
             is_running: pod.is_running(),
-            is_outdated: objects.is_outdated(pod),
+            is_outdated: objects.is_outdated(pod, origin),
             is_ending: pod.metadata.deletion_timestamp.is_some(),
             has_finished: pod.has_finished(),
             is_unwelcome: is_unwelcome(cx, pod).await,

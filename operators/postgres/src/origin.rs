@@ -13,9 +13,9 @@ use crate::{
     wanted::{given, text},
 };
 
-/// Those of `initdb` that would put the data elsewhere, or leave it unmade.
-const FORBIDDEN: [&str; 8] =
-    ["pgdata", "waldir", "username", "pwprompt", "sync-only", "show", "help", "version"];
+/// Those of `initdb` that would put the data elsewhere, leave it unmade, or name its WAL otherwise.
+const FORBIDDEN: [&str; 9] =
+    ["pgdata", "waldir", "wal-segsize", "username", "pwprompt", "sync-only", "show", "help", "version"];
 
 pub enum Seed {
     Plain(Origin),
@@ -38,6 +38,10 @@ impl Seed {
                 initdb_arguments(cluster, major).map(|arguments| Self::Plain(Origin::Nothing(arguments)))
             }
         }
+    }
+
+    pub fn store(&self) -> Option<&Location> {
+        if let Self::Archived { location, .. } = self { Some(location) } else { None }
     }
 
     pub fn origin(&self, replication: Option<&Login>) -> Option<Origin> {

@@ -18,6 +18,8 @@ use super::{
     protocol::{ARCHIVE, ORIGIN},
 };
 
+/// With segments of 16 MiB, which `patroni.initdb` cannot change.
+const SEGMENTS_PER_LOG: u64 = 256;
 /// Why the last attempt has failed, for the agent to report.
 const TROUBLE: &str = "archive-trouble";
 /// Any status up to 125 tells PostgreSQL that the archive ends here.
@@ -81,10 +83,17 @@ async fn get(store: &dyn ObjectStore, folder: &str, name: &str) -> Result<Option
 
 /// Whether a file is a segment, or about one, from before `first`. The timeline does not count, and its history stays.
 pub fn is_before(name: &str, first: &str) -> bool {
-    let number = |name: &str| {
-        name.get(8..24).filter(|it| it.bytes().all(|digit| digit.is_ascii_hexdigit())).map(str::to_owned)
-    };
     number(name).zip(number(first)).is_some_and(|(number, first)| number < first)
+}
+
+/// Whether there is a whole segment between two. The last may hold no more than the start of a record.
+pub fn has_gap(reached: &str, last: &str) -> bool {
+    number(reached).zip(number(last)).is_some_and(|(reached, last)| reached + 1 < last)
+}
+
+fn number(name: &str) -> Option<u64> {
+    let part = |range| u64::from_str_radix(name.get(range)?, 16).ok();
+    Some(part(8..16)? * SEGMENTS_PER_LOG + part(16..24)?)
 }
 
 #[cfg(test)]
@@ -97,5 +106,11 @@ mod tests {
         assert!(expires("00000001000000010000009F.gz") && expires("0000000300000000000000FF.partial.gz"));
         assert!(!expires("0000000100000001000000A0.gz") && !expires("000000010000000200000000.gz"));
         assert!(!expires("00000002.history.gz"));
+    }
+
+    #[test]
+    fn a_restore_that_ends_early_is_noticed() {
+        let ends_early = |last| has_gap("0000000100000000000000FF", last);
+        assert!(!ends_early("000000010000000100000000") && ends_early("000000020000000100000001"));
     }
 }

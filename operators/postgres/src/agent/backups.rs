@@ -84,7 +84,7 @@ pub async fn unpack(uid: Option<&str>, moment: Option<Timestamp>) -> Result<Stri
         .iter()
         .filter_map(Path::filename)
         .filter(is_plain)
-        .filter(|it| uid.is_none_or(|uid| uid == *it))
+        .filter(|it| uid.is_none_or(|uid| it.starts_with(uid)))
     {
         found.extend(list(&*store, folder).await?.into_iter().map(|backup| (backup, folder)));
     }
@@ -111,6 +111,17 @@ pub async fn unpack(uid: Option<&str>, moment: Option<Timestamp>) -> Result<Stri
         .map_err(|error| Error::from(error).context("cannot unpack the base backup"))?;
     disk::remove(disk::data("backup_manifest"))?;
     Ok(folder.to_owned())
+}
+
+/// The last segment of the last timeline in the origin's archive.
+pub async fn last_segment(folder: &str) -> Result<Option<String>> {
+    let files = files(&*store::open_mounted(ORIGIN)?, folder, "wal").await?;
+    Ok(files
+        .iter()
+        .rev()
+        .filter_map(|file| file.filename()?.strip_suffix(".gz"))
+        .find(|name| name.len() == 24)
+        .map(Into::into))
 }
 
 /// The oldest first.

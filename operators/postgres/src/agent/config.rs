@@ -119,6 +119,17 @@ impl Config<'_> {
         ]);
         fixed.extend(options.authority.as_ref().map(|_| ("ssl_ca_file", path("clients.crt"))));
         fixed.extend((ledger.major >= 17).then(|| ("allow_alter_system", "off".to_owned())));
+        // The last good settings may be from before commits had to wait.
+        let applies = settings
+            .parameters
+            .get("synchronous_commit")
+            .is_some_and(|it| it.eq_ignore_ascii_case("remote_apply"));
+        fixed.extend((ledger.required.acks > 0 && !applies).then(|| ("synchronous_commit", "on".to_owned())));
+        // No reader may hold up a promotion.
+        let leads = self.holder == ledger.primary && !ledger.is_standby;
+        let delays =
+            ["max_standby_archive_delay", "max_standby_streaming_delay"].into_iter().filter(|_| leads);
+        fixed.extend(delays.map(|name| (name, "0".to_owned())));
         if let Some(folder) = &options.archive {
             // Replicas too, or what an old primary had yet to archive would be missing.
             fixed.push(("archive_mode", "always".to_owned()));

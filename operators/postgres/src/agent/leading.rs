@@ -33,8 +33,10 @@ struct Job<For, T> {
 
 pub struct Leading {
     since: Instant,
-    /// By name: a replica's last reply, and when that came.
-    heard: BTreeMap<String, (Option<String>, Instant)>,
+    /// By process: a sender's last reply, and when that came.
+    replies: BTreeMap<i32, (Option<String>, Instant)>,
+    /// By name: when a replica that streams last replied, if that was lately.
+    heard: BTreeMap<String, Instant>,
     checkpoint: Option<Job<(), bool>>,
     proof: Option<Job<u64, Option<Lsn>>>,
     catalog: Option<Job<Vec<Statement>, Option<catalog::Outcome>>>,
@@ -70,9 +72,10 @@ impl<For: PartialEq, T: Clone + Default> Job<For, T> {
 
 impl Leading {
     pub fn new() -> Self {
-        let (heard, lags) = Default::default();
+        let (replies, heard, lags) = Default::default();
         Self {
             since: Instant::now(),
+            replies,
             heard,
             checkpoint: None,
             proof: None,
@@ -154,26 +157,28 @@ impl Leading {
             select pid, application_name as name, state = 'streaming' as streams,
                    (flush_lsn - '0/0')::int8 as flushed, reply_time as replied
             from pg_stat_replication where application_name like 'instance\_%' order by backend_start";
-        // Of two with one name, the later is the live one.
-        let senders = BTreeMap::from_iter(
-            session.rows::<Sender>(SENDERS).await?.into_iter().map(|it| (it.name.clone(), it)),
-        );
+        let senders = session.rows::<Sender>(SENDERS).await?;
         let (now, mut streaming) = (Instant::now(), BTreeSet::new());
-        self.heard.retain(|name, (_, at)| senders.contains_key(name) || now - *at < SILENCE);
-        for (name, sender) in senders.iter().filter(|(_, sender)| sender.streams) {
-            let heard = self.heard.entry(name.clone()).or_insert((None, now));
-            if heard.0 != sender.replied {
-                *heard = (sender.replied.clone(), now);
+        self.replies.retain(|pid, _| senders.iter().any(|sender| sender.pid == *pid));
+        self.heard.retain(|_, at| now - *at < SILENCE);
+        for sender in &senders {
+            let reply = self.replies.entry(sender.pid).or_insert((None, now));
+            if reply.0 != sender.replied {
+                *reply = (sender.replied.clone(), now);
             }
-            streaming.extend((now - heard.1 < SILENCE / 2).then_some(name));
+            if sender.streams && now - reply.1 < SILENCE / 2 {
+                self.heard.insert(sender.name.clone(), reply.1);
+                streaming.insert(&sender.name);
+            }
             // It would keep its slot from the replica that comes back, and hold up a shutdown.
-            if now - heard.1 > SILENCE * 2 {
+            if now - reply.1 > SILENCE * 2 {
                 session.run(&format!("select pg_terminate_backend({})", sender.pid)).await?;
             }
         }
 
+        // Of two with one name, the later is the live one.
         let flushed =
-            BTreeMap::from_iter(senders.iter().filter_map(|(name, it)| Some((name.clone(), it.flushed?))));
+            BTreeMap::from_iter(senders.iter().filter_map(|it| Some((it.name.clone(), it.flushed?))));
         let lag = |(name, flushed): (&String, &Lsn)| {
             (name.clone(), report.position.unwrap_or(0).saturating_sub(*flushed))
         };
@@ -183,7 +188,7 @@ impl Leading {
             .filter(|name| self.lags.get(*name).is_some_and(|lag| *lag <= MAX_LAG))
             .cloned()
             .collect();
-        let last_heard = |name: String| self.heard.get(&name).map_or(self.since, |(_, at)| *at);
+        let last_heard = |name: String| self.heard.get(&name).copied().unwrap_or(self.since);
         report.absent = ledger
             .required
             .members

@@ -149,6 +149,8 @@ pub struct Report {
 
     /// Of a replica: whether the primary has said anything lately, or has had no time to.
     pub hears_primary: bool,
+    /// Of a replica: whether it has replayed all its WAL. `pg_rewind` overlooks the rest.
+    pub has_replayed: bool,
     /// Of a replica: it can reach the primary, and yet cannot follow.
     pub is_stuck: bool,
 

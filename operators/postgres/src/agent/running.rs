@@ -17,6 +17,8 @@ use crate::ledger::Lsn;
 
 /// After this, a primary or a replica counts as gone.
 pub const SILENCE: Duration = Duration::from_secs(5);
+/// Recovery looks at the volume again each second, and only then finds what a receiver wrote last.
+const LAST_LOOK: Duration = Duration::from_millis(1500);
 const SLOTS_PERIOD: Duration = Duration::from_secs(10);
 
 pub struct Running {
@@ -31,6 +33,7 @@ pub struct Running {
     pub heard: Instant,
     /// When it last received or replayed anything.
     pub moved: Instant,
+    idle_since: Instant,
     follows: bool,
     session: Option<Session>,
     last: Sample,
@@ -46,8 +49,14 @@ pub struct Sample {
     pub receives: bool,
     pub streams: bool,
     last_message: Option<String>,
-    /// Whether it has replayed all the WAL that it started with.
-    has_caught_up: bool,
+    /// Whether a receiver has been asked for, which happens only once the WAL on the volume has run out.
+    has_asked: bool,
+    /// Whether recovery is waiting for WAL from anywhere.
+    is_starved: bool,
+    replayed: Option<String>,
+    /// Whether it has replayed all the WAL that it has.
+    #[serde(skip)]
+    pub has_replayed: bool,
     #[serde(skip)]
     pub position: Option<Lsn>,
 }
@@ -71,6 +80,7 @@ impl Running {
             leading: None,
             heard: now,
             moved: now,
+            idle_since: now,
             follows: false,
             session: None,
             last: Sample::default(),
@@ -83,7 +93,11 @@ impl Running {
     pub async fn session(&mut self, standing: &Standing) -> Result<Session> {
         let session = match self.session.take() {
             Some(session) => session,
-            None => Session::open(config::superuser(standing), "postgres").await?,
+            None => {
+                // A backend's crash has the same postmaster begin its recovery anew.
+                (self.last, self.is_promoting) = (Sample::default(), false);
+                Session::open(config::superuser(standing), "postgres").await?
+            }
         };
         self.has_opened = true;
         Ok(session)
@@ -105,28 +119,32 @@ impl Running {
         struct End {
             position: Option<Lsn>,
         }
-        // The receiver is asked for only once the WAL on the volume has run out.
         let state = format!(
             "select current_setting('{MARK}', true) as mark, pg_is_in_recovery() as is_replica,
                     exists(select from pg_stat_activity where backend_type = 'walreceiver') as receives,
                     exists(select from pg_stat_wal_receiver where status = 'streaming') as streams,
                     (select last_msg_receipt_time from pg_stat_wal_receiver where status = 'streaming') as last_message,
-                    pg_last_wal_receive_lsn() is not null
-                      or exists(select from pg_stat_activity where wait_event = 'RecoveryRetrieveRetryInterval') as has_caught_up"
+                    pg_last_wal_receive_lsn() is not null as has_asked, pg_last_wal_replay_lsn() as replayed,
+                    exists(select from pg_stat_activity where wait_event = 'RecoveryRetrieveRetryInterval') as is_starved"
         );
         const END: &str = "
             select (case when pg_is_in_recovery() then greatest(pg_last_wal_receive_lsn(), pg_last_wal_replay_lsn())
                          else pg_current_wal_flush_lsn() end - '0/0')::int8 as position";
 
         let mut sample: Sample = session.row(&state).await?;
-        sample.has_caught_up |= self.last.has_caught_up || !sample.is_replica;
+        let is_known =
+            sample.has_asked || sample.is_starved || !sample.is_replica || self.last.position.is_some();
+        if sample.receives || sample.replayed != self.last.replayed {
+            self.idle_since = Instant::now();
+        }
+        sample.has_replayed = sample.is_starved && self.idle_since.elapsed() > LAST_LOOK;
         // Afterwards, so that it is final if no receiver was found.
         let end = session.row::<End>(END).await?.position;
-        sample.position = end.filter(|_| sample.has_caught_up);
+        sample.position = end.filter(|_| is_known);
         if sample.streams && sample.last_message != self.last.last_message {
             self.heard = Instant::now();
         }
-        if !sample.has_caught_up || sample.position != self.last.position {
+        if !is_known || sample.position != self.last.position {
             self.moved = Instant::now();
         }
         self.last = sample.clone();
@@ -138,8 +156,11 @@ impl Running {
         if let Some(checked) = self.checked.clone().filter(|checked| checked.mark == mark) {
             return Ok(checked);
         }
+        // `pending_restart` stays on for a line that has come and gone again.
         let query = format!(
-            "select current_setting('{MARK}') as mark, exists(select from pg_settings where pending_restart) as needs_restart,
+            "select current_setting('{MARK}') as mark,
+                    exists(select from pg_settings where pending_restart
+                           and (source = 'configuration file' or name in (select name from pg_file_settings))) as needs_restart,
                     (select min(error) from pg_hba_file_rules) as hba_error"
         );
         Ok(self.checked.insert(session.row(&query).await?).clone())

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use tokio::time::timeout;
 use tokio_postgres::{Client, Config, NoTls, SimpleQueryMessage};
 use tokio_util::task::AbortOnDropHandle;
@@ -14,7 +14,8 @@ const PATIENCE: Duration = Duration::from_secs(3);
 
 /// Whatever a user has set for the server, a database or the role, these come first. Its commits wait for
 /// no replica, since it may be what brings one in.
-const OPTIONS: [&str; 12] = [
+const OPTIONS: [&str; 13] = [
+    r"default_transaction_isolation=read\ committed",
     "default_transaction_read_only=off",
     "idle_session_timeout=0",
     "lock_timeout=10s",
@@ -40,7 +41,10 @@ impl Session {
         config.host_path(RUN_FOLDER).port(PORT).user(user).dbname(database).application_name("windvane");
         let connect = config.options(OPTIONS.map(|option| format!("-c {option}")).join(" ")).connect(NoTls);
         let (client, connection) = timeout(PATIENCE, connect).await?.map_err(plain)?;
-        Ok(Self { client, _connection: AbortOnDropHandle::new(tokio::spawn(connection)) })
+        let session = Self { client, _connection: AbortOnDropHandle::new(tokio::spawn(connection)) };
+        // Before version 17 there is none.
+        let unlimited = "select set_config('transaction_timeout', '0', false) where current_setting('transaction_timeout', true) <> '0'";
+        session.rows::<IgnoredAny>(unlimited).await.map(|_| session)
     }
 
     /// Returns the first column of the last row, if there is one. It takes as long as it takes.

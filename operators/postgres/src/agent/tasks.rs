@@ -6,7 +6,7 @@ use tokio::time::sleep;
 use windvane::{Error, Result, jiff::Timestamp};
 
 use super::{
-    backups,
+    archive, backups,
     config::{self, Config},
     disk::{self, data},
     postmaster::Postmaster,
@@ -84,8 +84,11 @@ async fn recover(config: Config<'_>, folder: &str, moment: Option<Timestamp>) ->
     let superuser = config::superuser(config.standing);
     Config { overrides: &overrides, ..config }.render()?.write()?;
     fs::write(data("recovery.signal"), "")?;
-    let mut postmaster = Postmaster::start()?;
-    while Session::open(superuser, "postgres").await.is_err() {
+    let (last, mut postmaster) = (backups::last_segment(folder).await?, Postmaster::start()?);
+    let reached = loop {
+        if let Ok(session) = Session::open(superuser, "postgres").await {
+            break session.run("select pg_walfile_name(pg_last_wal_replay_lsn() - 1)").await;
+        }
         match postmaster.ending().await? {
             Some(cause) if cause.contains("before configured recovery target") => {
                 return Err(Error::failed(
@@ -95,9 +98,15 @@ async fn recover(config: Config<'_>, folder: &str, moment: Option<Timestamp>) ->
             Some(cause) => return Err(Error::failed(cause).context("cannot restore")),
             None => sleep(Duration::from_millis(200)).await,
         }
-    }
+    };
     postmaster.stop().await;
-    Ok(())
+    // PostgreSQL takes a missing segment for the end.
+    match reached?.zip(last).filter(|(reached, last)| moment.is_none() && archive::has_gap(reached, last)) {
+        Some((reached, last)) => Err(Error::failed(format_args!(
+            "the archive goes on to {last}, but lacks the WAL after {reached}: name a moment before that in clone.timestamp"
+        ))),
+        None => Ok(()),
+    }
 }
 
 fn check_major(wanted: u8) -> Result<()> {

@@ -29,6 +29,8 @@ use crate::{
 
 /// A digest of what the *user* has asked of the pod, so that an upgrade of the operator restarts nothing.
 const SETTINGS_ANNOTATION: &str = "postgres.windvane.dev/settings";
+/// The same of the store that a founder restores from.
+const ORIGIN_ANNOTATION: &str = "postgres.windvane.dev/origin";
 const MAIN: &str = "postgres";
 /// Enough for each way in which the agent tries to stop PostgreSQL.
 const GRACE_SECONDS: i64 = 60;
@@ -54,6 +56,7 @@ impl Objects<'_> {
         };
         let mut pod = flags.pod(workload, &name, &settings);
         pod.annotations_mut().insert(SETTINGS_ANNOTATION.into(), self.digest());
+        pod.annotations_mut().extend(origin.map(|it| (ORIGIN_ANNOTATION.into(), pods::digest(json!(it)))));
 
         let inner = pod.spec.get_or_insert_default();
         (inner.hostname, inner.subdomain) = (Some(name), Some(self.subdomain()));
@@ -72,8 +75,10 @@ impl Objects<'_> {
         Ok(pod)
     }
 
-    pub fn is_outdated(&self, pod: &Pod) -> bool {
-        pod.annotations().get(SETTINGS_ANNOTATION) != Some(&self.digest())
+    pub fn is_outdated(&self, pod: &Pod, origin: Option<&Location>) -> bool {
+        let differs = |name, digest: String| pod.annotations().get(name) != Some(&digest);
+        differs(SETTINGS_ANNOTATION, self.digest())
+            || origin.is_some_and(|it| differs(ORIGIN_ANNOTATION, pods::digest(json!(it))))
     }
 
     fn digest(&self) -> String {

@@ -23,11 +23,12 @@ pub fn consider(scene: Scene) -> Step {
     // While a replica hears from it, it is only the operator that does not.
     let is_lost = scene.is_primary_gone()
         || is_leaving && state.is_none_or(|state| state == State::Stopping)
-        || state != Some(State::Restarting) && scene.replicas().all(|replica| !replica.hears_primary);
-    if !is_lost {
+        || state != Some(State::Restarting) && scene.replicas().all(|it| !it.hears_primary);
+    let is_informing = scene.replicas().any(|it| !scene.is_current(it)) && view.age <= TO_OBEY;
+    if !is_lost || is_informing {
         return Step::Wait(Awaited::ToStart(seat));
     }
-    let able = Vec::from_iter(scene.replicas().filter(|replica| replica.position.is_some()));
+    let able = Vec::from_iter(scene.replicas().filter(|it| it.position.is_some() && scene.is_current(it)));
     match bar(scene, &able, true) {
         // One that is shutting down has yet to send its last WAL.
         Ok(_) if state == Some(State::Stopping) => Step::Wait(Awaited::ToGo(seat)),
@@ -51,7 +52,16 @@ pub fn decide(scene: Scene, heir: Option<Seat>) -> Step {
         scene.is_current(report) && report.state == State::Detached && report.position.is_some()
     };
     // A standby cluster's primary is a replica too, and so is one that was never promoted.
-    let detached = Vec::from_iter(view.reports().filter(is_detached));
+    let mut detached = Vec::from_iter(view.reports().filter(is_detached));
+    // Only these have been seen to follow this term's WAL, so only their positions are known to be on it.
+    let is_vouched = |it: &&Report| {
+        ledger.proven.members.contains(&it.holder)
+            || it.holder == ledger.primary
+            || Some(it.holder.seat) == heir
+    };
+    if matches!(wish.durability, Durability::Synchronous { .. }) && !ledger.is_standby {
+        detached.retain(is_vouched);
+    }
     let is_on_its_way = |report: &Report| match report.state {
         _ if report.holder == ledger.primary && heir.is_none() => false,
         State::Stopping | State::Leading | State::Following => true,

@@ -17,6 +17,8 @@ use crate::ledger::{Ledger, Lsn, Phase, Quorum, Seat};
 /// How long an agent that answers is given to obey a ledger, and a primary to stop cleanly.
 const TO_OBEY: Duration = Duration::from_secs(10);
 const TO_STOP: Duration = Duration::from_secs(70);
+/// A replica of an earlier term that has not opened by then is copied anew.
+const TO_RECOVER: Duration = Duration::from_secs(900);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Step {
@@ -102,7 +104,7 @@ pub fn next(wish: &Wish, view: &View) -> Step {
         _ => begin(wish, view),
     };
     match step {
-        Step::Wait(_) | Step::Stuck(_) | Step::Done => upkeep::tidy(view).unwrap_or(step),
+        Step::Wait(_) | Step::Stuck(_) | Step::Done => upkeep::tidy(wish, view).unwrap_or(step),
         step => step,
     }
 }

@@ -2,7 +2,9 @@
 
 use windvane_stateful::rolling::{self, Member, Turn};
 
-use super::{Awaited, Change, Report, Scene, State, Step, TO_OBEY, Task, View, Volume, quorum};
+use super::{
+    Awaited, Change, Report, Scene, State, Step, TO_OBEY, TO_RECOVER, Task, View, Volume, Wish, quorum,
+};
 use crate::ledger::{Phase, Seat};
 
 pub fn next(scene: Scene) -> Step {
@@ -64,13 +66,16 @@ pub fn next(scene: Scene) -> Step {
 }
 
 /// Removes what can hold no data any more, whatever the primary is doing.
-pub fn tidy(view: &View) -> Option<Step> {
+pub fn tidy(wish: &Wish, view: &View) -> Option<Step> {
+    let has_leader = view.ledger.iter().any(|ledger| Scene { wish, view, ledger }.leader().is_some());
     let primary = view.ledger.as_ref().map(|ledger| ledger.primary.seat);
     view.places.iter().find_map(|(seat, place)| {
         // The pod is all that keeps a deleted claim, which may be the only copy.
-        let is_last_hope = Some(*seat) == primary && place.report.iter().any(|report| report.term.is_some());
+        let is_spare =
+            place.report.iter().any(|report| report.term.is_none()) || has_leader && Some(*seat) != primary;
         let is_over = |pod: &super::Pod| {
-            let has_no_volume = matches!(place.volume, Volume::Leaving | Volume::Absent) && !is_last_hope;
+            let has_no_volume =
+                matches!(place.volume, Volume::Leaving | Volume::Absent) && (is_spare || !pod.is_running);
             // Its node may be gone, or its settings may be why it does not start.
             let is_stillborn =
                 pod.is_outdated && !pod.is_ready && place.report.is_none() && Some(*seat) != primary;
@@ -88,24 +93,25 @@ fn mend(scene: Scene, leader: &Report, replica: &Report) -> Option<Step> {
     let (ledger, seat) = (scene.ledger, replica.holder.seat);
     let is_free =
         !matches!(replica.state, State::Working | State::Stopping) && scene.view.place(seat).is_informed;
-    if !is_free || seat >= scene.wish.instances {
+    // Its next pod may be what it needs.
+    let is_outdated = scene.view.place(seat).pod.is_some_and(|pod| pod.is_outdated);
+    if !is_free || is_outdated || seat >= scene.wish.instances {
         return None;
     }
+    let is_still = matches!(replica.state, State::Stopped | State::Detached);
     let task = match replica.term {
         None => Task::Copy,
         Some(term) if term < ledger.earliest => Task::Copy,
         Some(term) if term == ledger.term => replica.is_stuck.then_some(Task::Copy)?,
+        // A long recovery would have to be waited for.
+        Some(_) if !is_still && scene.view.age > TO_RECOVER => Task::Copy,
+        Some(_) if !is_still => return None,
         Some(_) if ledger.is_standby => Task::Attach,
         Some(term) if term + 1 == ledger.term && replica.position.is_some_and(|end| end <= ledger.fork) => {
             Task::Attach
         }
-        // It may yet turn out to need no rewinding.
-        Some(_)
-            if replica.position.is_none() && replica.state != State::Stopped && scene.view.age < TO_OBEY =>
-        {
-            return None;
-        }
-        Some(_) => leader.can_rewind.then_some(Task::Rewind)?,
+        Some(_) => (leader.can_rewind && (replica.state == State::Stopped || replica.has_replayed))
+            .then_some(Task::Rewind)?,
     };
     Some(Step::Assign(seat, task))
 }

@@ -41,7 +41,7 @@ impl Door {
 /// The first column of each row.
 pub async fn query(client: &Client, sql: &str) -> Result<Vec<String>> {
     let column = |message| match message {
-        SimpleQueryMessage::Row(row) => Some(row.get(0).unwrap_or_default().to_owned()),
+        SimpleQueryMessage::Row(row) => Some(row.try_get(0).ok().flatten().unwrap_or_default().to_owned()),
         _ => None,
     };
     Ok(client.simple_query(sql).await?.into_iter().filter_map(column).collect())

@@ -92,7 +92,8 @@ fn a_lost_primary_is_replaced_and_one_that_only_the_operator_misses_is_not() {
         assert_eq!(world.promotions, 0);
         world.happen(Event::Cut(0));
         settle(&mut world);
-        assert_eq!((world.promotions, world.primary()), (1, 1));
+        assert_eq!(world.promotions, 1);
+        assert_ne!(world.primary(), 0);
     }
 }
 

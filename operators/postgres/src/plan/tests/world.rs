@@ -206,7 +206,11 @@ impl World {
     }
 
     fn acknowledge(&mut self) {
-        let leaders = self.all().filter(|(seat, node)| node.leads(*seat));
+        // Without synchronous commits, what a deposed primary goes on to acknowledge is the loss that was reported.
+        let counts = |seat, node: &Node| {
+            self.is_synchronous() || self.ledger.iter().any(|it| it.primary == node.holder(seat))
+        };
+        let leaders = self.all().filter(|(seat, node)| node.leads(*seat) && counts(*seat, node));
         let acknowledged = leaders.flat_map(|(_, node)| {
             let end = (0..=node.wal.len()).rev().find(|end| node.reaches(*end)).unwrap_or(0);
             node.wal[..end].iter().copied()
@@ -255,6 +259,10 @@ impl World {
     }
 
     fn obey(&mut self, seat: Seat) {
+        // A primary that stops cleanly first sends its WAL to those that it can reach.
+        if self.nodes.get(&seat).is_some_and(|it| it.leads(seat) && it.order.iter().any(Ledger::is_electing)) {
+            (0..9).for_each(|seat| self.stream(seat));
+        }
         let (life, Some(mut node)) =
             (self.fresh(), self.nodes.get(&seat).filter(|node| !node.is_down).cloned())
         else {
@@ -303,6 +311,7 @@ impl World {
             state: if node.task.is_some() { State::Working } else { state },
             position: is_known.then_some(node.wal.len() as Lsn),
             needs_restart: Some(false),
+            has_replayed: true,
             hears_primary: state == State::Following && self.upstream(node).is_some(),
             in_step: streaming.iter().map(Holder::to_string).collect(),
             absent: &node.required().members - &streaming,
