@@ -134,6 +134,12 @@ fn is_bound(claim: &PersistentVolumeClaim) -> bool {
 
 /// A quantity, such as `1.5Gi`, rounded up.
 pub fn bytes(quantity: &str) -> Option<u64> {
+    // Less a trifle, or 1.1 × 1000 would round up to 1101.
+    Some((amount(quantity)? * (1.0 - f64::EPSILON * 2.0)).ceil() as u64)
+}
+
+/// Any quantity, such as `250m`.
+pub fn amount(quantity: &str) -> Option<f64> {
     const BINARY: [&str; 6] = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
     const DECIMAL: [&str; 8] = ["m", "", "k", "M", "G", "T", "P", "E"];
     let number = quantity.trim_end_matches(char::is_alphabetic);
@@ -141,8 +147,7 @@ pub fn bytes(quantity: &str) -> Option<u64> {
         |units: &[&str]| Some(units.iter().position(|unit| **unit == quantity[number.len()..])? as i32);
     let scale =
         power(&BINARY).map(|at| 1024f64.powi(at + 1)).or(power(&DECIMAL).map(|at| 1000f64.powi(at - 1)))?;
-    // Less a trifle, or 1.1 × 1000 would round up to 1101.
-    Some((number.parse::<f64>().ok()? * scale * (1.0 - f64::EPSILON * 2.0)).ceil() as u64)
+    Some(number.parse::<f64>().ok()? * scale)
 }
 
 #[cfg(test)]

@@ -142,7 +142,11 @@ impl<R: Reconciler> Erased for R {
     fn reconcile(&self, site: Site) -> BoxFuture<'_, Result<Next>> {
         async move {
             let parent = parent(&site);
-            let stance = parent.as_ref().map_or(Stance::Host, |parent| self.stance(parent));
+            let stance = match &parent {
+                Ok(parent) => self.stance(parent),
+                Err(_) if site.pass.has_our_crd() => Stance::Host,
+                Err(_) => Stance::Guest,
+            };
             site.pass.ledger().stance = stance;
             if stance == Stance::Aloof {
                 return Ok(Next::Done);

@@ -93,6 +93,7 @@ async fn it_weathers_a_storm() {
 }
 
 #[tokio::test]
+#[ignore = "takes minutes, and the stateful operators' storms run on nodes too"]
 async fn it_weathers_a_storm_on_real_nodes_and_answers_after_each_step() {
     let Some(cluster) = TestCluster::with_nodes().await else { return };
     cluster.load_stand_in("images/memcached.toml");

@@ -157,9 +157,9 @@ impl Catalog {
         }
         for (role, Role { has_secret, .. }) in &roles {
             if *has_secret { check_login(role) } else { check_name("role", role) }?;
-            if self.roles.get(role).is_some_and(|other| !other.schemas.is_empty()) {
+            if self.roles.contains_key(role) {
                 return Err(Error::invalid(format_args!(
-                    "two prepared databases would share the role {role}"
+                    "the role {role} of the prepared database {name} is also a user, or another's"
                 )));
             }
         }

@@ -73,8 +73,11 @@ impl Clusters {
             .as_ref()
             .filter(|_| wish.follows)
             .and_then(|it| complaints.absorb(origin::source(it)));
-        // One that is in the way now would be found only when an instance has already gone.
-        let is_renderable = complaints.absorb(objects.pod(0, None)).is_some();
+        // No pod is replaced by one that lacks a part.
+        let mut left_out = Complaints::default();
+        let is_renderable =
+            complaints.absorb(objects.pod(0, None, &mut left_out)).is_some() && left_out.0.is_empty();
+        complaints.0.extend(left_out.0);
         if held.claims.is_empty() && kept.record.ledger.is_none() {
             check_names_are_free(cx, objects, complaints).await?;
             if let Some((reason, message)) = complaints.summary() {
@@ -119,6 +122,8 @@ impl Clusters {
         }
         if let Some(Seed::Archived { keys: Some(keys), .. }) = &seed {
             complaints.absorb(cx.apply(Secret::clone(keys)).await);
+        } else if let Some(spent) = cx.child::<Secret>(objects.own_name("origin")).await? {
+            complaints.absorb(cx.delete(&spent).await);
         }
         let mut seats = plan::seats(wish, &seen.view);
         seats.retain(|seat| step != Step::DeleteVolume(*seat));
@@ -182,7 +187,9 @@ async fn provide(
         };
         refusal.into_iter().for_each(|why| complaints.add("SizeRefused", why));
         if runs && !held.pods.contains_key(&seat) {
-            complaints.absorb(async { cx.apply(objects.pod(seat, origin)?).await }.await);
+            complaints.absorb(
+                async { cx.apply(objects.pod(seat, origin, &mut Complaints::default())?).await }.await,
+            );
         }
     }
 }

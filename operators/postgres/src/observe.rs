@@ -56,8 +56,9 @@ pub async fn observe(
     let age = cx.now().duration_since(record.since).unsigned_abs();
     let mut view =
         View { ledger: record.ledger.clone(), age, last_seen: record.last_seen, ..View::default() };
+    let storage = objects.wanted.storage.no_less_than(held.claims.values());
     for (seat, claim) in &held.claims {
-        view.places.entry(*seat).or_default().volume = ClaimState::of(claim, &objects.wanted.storage);
+        view.places.entry(*seat).or_default().volume = ClaimState::of(claim, &storage);
     }
     let mut agents = BTreeMap::new();
     for (seat, pod) in &held.pods {

@@ -63,7 +63,8 @@ impl Seed {
                 "clone.timestamp needs a zone, as in 2030-01-31T12:40:33+01:00: {error}"
             ))
         })?;
-        if moment.is_none() && name != cluster.name_any() && cx.get::<Service>(name).await?.is_some() {
+        let may_run = moment.is_none() && given(&clone.s3_wal_path).is_none() && name != cluster.name_any();
+        if may_run && cx.get::<Service>(name).await?.is_some() {
             let secret = cx.require::<Secret>(login_secret(name, REPLICATOR)).await?;
             let address = Address { hosts: vec![name.to_owned()], port: PORT, slot: None };
             return Ok(Self::Plain(Origin::Server(address, secrets::login(REPLICATOR, &secret.into())?)));

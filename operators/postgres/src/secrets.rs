@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use postgres_api::Binding;
-use windvane::{Credentials, prelude::*};
+use windvane::{Credentials, kube::core::ObjectMeta, prelude::*};
 use windvane_stateful::certificates::{Authority, Identity, Subject};
 
 use crate::{
@@ -65,15 +65,34 @@ pub async fn logins(
             }
             let credentials = (cx.credentials(&name))
                 .labels(objects.labels())
-                .generate(["username"], || Ok([role.into()]))
                 .password("password")
                 .retained_if(objects.wanted.storage.is_retained())
                 .in_use(record.logins.contains(role));
+            let credentials = match [SUPERUSER, REPLICATOR].contains(&role) {
+                true => credentials.generate(["username"], || Ok([role.into()])),
+                false => credentials.value("username", role),
+            };
             login(role, &credentials.await?)
         };
         let login =
             complaints.absorb(read.await.map_err(|error| error.context(format_args!("the user {role}"))));
         logins.extend(login.map(|login| (role.to_owned(), login)));
+    }
+    // Those of users who have left the manifest would otherwise stay retained.
+    if !objects.wanted.storage.is_retained() {
+        let is_wanted = |secret: &Secret| {
+            roles.iter().any(|role| login_secret(&objects.name(), role) == secret.name_any())
+        };
+        let all = complaints.absorb(cx.children::<Secret>().await).unwrap_or_default();
+        for secret in all.iter().filter(|it| it.labels().contains_key("cluster-name") && !is_wanted(it)) {
+            let metadata =
+                ObjectMeta { labels: Some(objects.labels()), ..build::metadata(&secret.name_any()) };
+            complaints.absorb(
+                cx.apply(Secret { metadata, data: secret.data.clone(), ..Secret::default() })
+                    .based_on(Some(secret))
+                    .await,
+            );
+        }
     }
     record.logins.retain(|role| roles.contains(&&**role));
     record.logins.extend(logins.keys().cloned());

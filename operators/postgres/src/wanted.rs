@@ -55,12 +55,13 @@ const RESERVED: [&str; 24] = [
 const RESERVED_STEMS: [&str; 6] =
     ["include", "primary_", "recovery_min_apply", "recovery_target", "unix_socket_", "windvane."];
 
+/// `md5` is SCRAM for every password that is set here. Those of a copied database may be older.
 const DEFAULT_HBA: [&str; 5] = [
     "local all all trust",
-    "host all all 127.0.0.1/32 scram-sha-256",
-    "host all all ::1/128 scram-sha-256",
+    "host all all 127.0.0.1/32 md5",
+    "host all all ::1/128 md5",
     "hostnossl all all all reject",
-    "hostssl all all all scram-sha-256",
+    "hostssl all all all md5",
 ];
 
 pub struct Wanted {
@@ -105,7 +106,7 @@ impl Wanted {
         if name.len() > MAX_NAME || !names::is_dns_label(&name) || !name.starts_with(char::is_alphabetic) {
             complaints.invalid("the name is also a Service's: start it with a letter, and use at most 58 letters, digits and `-`");
         }
-        let instances = spec.number_of_instances.min(MAX_INSTANCES.into()) as u8;
+        let mut instances = spec.number_of_instances.min(MAX_INSTANCES.into()) as u8;
         if spec.number_of_instances > instances.into() {
             complaints.invalid(format_args!("numberOfInstances can be at most {MAX_INSTANCES}"));
         }
@@ -136,7 +137,19 @@ impl Wanted {
                 |seat: &u8| request.split_whitespace().next() == Some(&objects::pod_name(&name, *seat));
             (request.clone(), (0..MAX_INSTANCES).find(is_named))
         });
-        let durability = durability(cluster, instances, complaints);
+        let durability = durability(cluster);
+        if instances == 1 && matches!(durability, Durability::Synchronous { is_strict: true, .. }) {
+            complaints
+                .invalid("with synchronous_mode_strict and one instance, no commit is ever acknowledged");
+            instances = 2;
+        }
+        // Or a restore over retained volumes would seem to have worked.
+        if spec.clone.is_some()
+            && founded.is_some_and(|ledger| Some(&ledger.founder) != cluster.metadata.uid.as_ref())
+        {
+            unheeded
+                .push("clone (the retained claims have data: delete them and the manifest first)".to_owned());
+        }
         Self {
             wish: Wish {
                 instances,
@@ -167,16 +180,13 @@ pub fn text(value: &IntOrString) -> String {
     }
 }
 
-fn durability(cluster: &Postgresql, instances: u8, complaints: &mut Complaints) -> Durability {
+fn durability(cluster: &Postgresql) -> Durability {
     let patroni = cluster.spec.patroni.clone().unwrap_or_default();
     if patroni.synchronous_mode == Some(false) {
         let max_lag = patroni.maximum_lag_on_failover.filter(|lag| *lag > 0).unwrap_or(DEFAULT_LAG);
         return Durability::Asynchronous { max_lag };
     }
     let is_strict = patroni.synchronous_mode_strict == Some(true);
-    if is_strict && instances == 1 {
-        complaints.invalid("with synchronous_mode_strict and one instance, no commit is ever acknowledged");
-    }
     Durability::Synchronous { acks: patroni.synchronous_node_count.unwrap_or(1).max(1) as usize, is_strict }
 }
 
@@ -213,6 +223,7 @@ fn settings(
                 matches!(durability, Durability::Synchronous { .. })
                     && !["on", "remote_apply"].contains(&&*word)
             }
+            "password_encryption" if word != "scram-sha-256" => true,
             // Each replica takes a slot and a sender, and two while it is copied.
             "max_wal_senders" | "max_replication_slots" => word.parse().is_ok_and(|number: u32| number < 10),
             name => RESERVED.contains(&name) || RESERVED_STEMS.iter().any(|stem| name.starts_with(stem)),

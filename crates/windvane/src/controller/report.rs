@@ -208,6 +208,11 @@ impl Pass {
         serde_json::from_str(&self.credentials.scrub(&json)).unwrap_or_else(|_| value.clone())
     }
 
+    /// Ours gives every object an `observedGeneration`.
+    pub fn has_our_crd(&self) -> bool {
+        stored_status(&self.parent).contains_key("observedGeneration")
+    }
+
     /// Whether the stored status records this run-once child.
     pub fn has_run(&self, kind: &Kind, key: &Key) -> bool {
         list(&stored_status(&self.parent), "ranOnce").contains(&json!(format!("{kind}/{key}")))

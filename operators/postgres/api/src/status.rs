@@ -36,6 +36,9 @@ pub enum Phase {
     UpdateFailed,
     /// No instance may take writes.
     SyncFailed,
+    /// Any other word of Zalando's operator.
+    #[serde(other)]
+    Invalid,
 }
 
 /// One instance.

@@ -39,7 +39,19 @@ async fn run(session: &Session, statement: &Statement) -> Result<()> {
         return Ok(());
     }
     let password = statement.password.clone();
-    let hash = move || password.map(|password| escape_literal(&scram_sha_256(password.as_bytes())));
+    let hash = move || password.map(|password| escape_literal(&verifier(password)));
     let verifier = tokio::task::spawn_blocking(hash).await?.unwrap_or_default();
     session.run(&format!("{}{verifier}", statement.sql)).await.map(drop)
+}
+
+/// As in PostgreSQL itself, a password that has the form of a hash is one.
+fn verifier(password: String) -> String {
+    let is_md5 = password
+        .strip_prefix("md5")
+        .is_some_and(|hash| hash.len() == 32 && hash.bytes().all(|it| it.is_ascii_hexdigit()));
+    if is_md5 || password.starts_with("SCRAM-SHA-256$") {
+        password
+    } else {
+        scram_sha_256(password.as_bytes())
+    }
 }

@@ -56,8 +56,10 @@ impl Postmaster {
         Ok(Some(cause.unwrap_or(status.to_string())))
     }
 
-    pub async fn stop(mut self) {
-        for (signal, seconds) in STOPS {
+    /// A primary that shuts down in the middle of its crash recovery passes for clean, and `pg_rewind`
+    /// overlooks the rest of its WAL. So it is stopped at once unless it `is_open`.
+    pub async fn stop(mut self, is_open: bool) {
+        for (signal, seconds) in STOPS.into_iter().skip((!is_open && !disk::is_replica()).into()) {
             self.signal(signal);
             if timeout(Duration::from_secs(seconds), self.child.wait()).await.is_ok() {
                 return;

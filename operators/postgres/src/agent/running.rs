@@ -193,9 +193,10 @@ impl Running {
     /// `has_clients`: the shutdown's own checkpoint, during which they are kept out, is then made short.
     pub async fn stop(mut self, has_clients: bool) {
         self.leading = None;
+        let is_open = self.session.is_some();
         if let Some(session) = self.session.take().filter(|_| has_clients) {
             let _ = tokio::time::timeout(Duration::from_secs(15), session.run("checkpoint")).await;
         }
-        self.postmaster.stop().await;
+        self.postmaster.stop(is_open).await;
     }
 }

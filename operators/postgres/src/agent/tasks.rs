@@ -99,7 +99,7 @@ async fn recover(config: Config<'_>, folder: &str, moment: Option<Timestamp>) ->
             None => sleep(Duration::from_millis(200)).await,
         }
     };
-    postmaster.stop().await;
+    postmaster.stop(true).await;
     // PostgreSQL takes a missing segment for the end.
     match reached?.zip(last).filter(|(reached, last)| moment.is_none() && archive::has_gap(reached, last)) {
         Some((reached, last)) => Err(Error::failed(format_args!(

@@ -6,8 +6,9 @@ use postgres_api::{AGENT_IMAGE_ANNOTATION, AdditionalVolume, Sidecar};
 use windvane::{
     k8s_openapi::api::core::v1::{
         Affinity, Container, EmptyDirVolumeSource, EnvVar, EnvVarSource, ObjectFieldSelector, PodSpec,
-        SecretKeySelector, SecurityContext, Volume, VolumeMount,
+        ResourceRequirements, SecretKeySelector, SecurityContext, Volume, VolumeMount,
     },
+    k8s_openapi::apimachinery::pkg::api::resource::Quantity,
     prelude::*,
     serde_json::{self, json},
 };
@@ -15,6 +16,7 @@ use windvane_stateful::{
     agent,
     pods::{self, PodSettings},
     store::Location,
+    volume,
 };
 
 use super::{Objects, SEAT_LABEL, archive_folder, login_secret};
@@ -24,7 +26,7 @@ use crate::{
     },
     catalog::SUPERUSER,
     ledger::Seat,
-    wanted::given,
+    wanted::{Complaints, given},
 };
 
 /// A digest of what the *user* has asked of the pod, so that an upgrade of the operator restarts nothing.
@@ -37,7 +39,7 @@ const GRACE_SECONDS: i64 = 60;
 
 impl Objects<'_> {
     /// Without its role, which changes. `origin` is the store that the founder of a restored cluster reads.
-    pub fn pod(&self, seat: Seat, origin: Option<&Location>) -> Result<Pod> {
+    pub fn pod(&self, seat: Seat, origin: Option<&Location>, left_out: &mut Complaints) -> Result<Pod> {
         let (spec, name) = (&self.cluster.spec, self.pod_name(seat));
         let (process, arguments) = self.process(seat);
         let mut flags = self.flags.clone();
@@ -65,13 +67,13 @@ impl Objects<'_> {
         let security = inner.security_context.get_or_insert_default();
         security.run_as_group = spec.spilo_run_as_group.map(i64::from).or(security.run_as_group);
         security.fs_group = spec.spilo_fs_group.map(i64::from).or(security.fs_group);
-        pods::set_resources(inner, spec.resources.as_ref());
+        pods::set_resources(inner, spec.resources.clone().map(lenient).as_ref());
         agent::furnish(inner);
         let stores = [(ORIGIN, origin), (ARCHIVE, self.archive.map(|archive| &archive.spec.to))];
         for (name, location) in stores.into_iter().filter_map(|(name, location)| Some((name, location?))) {
-            location.mount(name, inner)?;
+            left_out.absorb(location.mount(name, inner));
         }
-        self.add_users_parts(inner)?;
+        self.add_users_parts(inner, left_out);
         Ok(pod)
     }
 
@@ -138,7 +140,7 @@ impl Objects<'_> {
         (process, arguments)
     }
 
-    fn add_users_parts(&self, pod: &mut PodSpec) -> Result<()> {
+    fn add_users_parts(&self, pod: &mut PodSpec, left_out: &mut Complaints) {
         let (spec, main) = (&self.cluster.spec, &mut pod.containers[0]);
         main.readiness_probe = Some(pods::probe(PLAIN_PORT, "/readyz", 1, 3));
         main.env_from.clone_from(&spec.env_from);
@@ -172,8 +174,13 @@ impl Objects<'_> {
             .extend(spec.init_containers.iter().flatten().cloned().map(confine));
 
         for added in spec.additional_volumes.iter().flatten() {
-            let volume = volume(added)
-                .map_err(|error| Error::invalid(error).context(format_args!("the volume {}", added.name)))?;
+            let Some(volume) =
+                left_out.absorb(volume(added).map_err(|error| {
+                    Error::invalid(error).context(format_args!("the volume {}", added.name))
+                }))
+            else {
+                continue;
+            };
             volumes.extend((!volumes.contains(&volume)).then_some(volume));
             let targets = added
                 .target_containers
@@ -186,10 +193,11 @@ impl Objects<'_> {
                 .filter(|it| targets.iter().any(|target| target == "all" || *target == it.name))
             {
                 let mount = mount(&added.name, &added.mount_path, &added.sub_path, added.is_sub_path_expr);
-                container.volume_mounts.get_or_insert_default().push(mount);
+                let mounts = container.volume_mounts.get_or_insert_default();
+                mounts.retain(|ours| ours.mount_path != mount.mount_path);
+                mounts.push(mount);
             }
         }
-        Ok(())
     }
 
     fn sidecar(&self, at: usize, sidecar: &Sidecar, data: &Option<VolumeMount>) -> Container {
@@ -204,12 +212,34 @@ impl Objects<'_> {
         });
         let (name, env) =
             (name.unwrap_or(format!("sidecar-{at}")), Some(merge([names_of_pod(), login].concat(), &env)));
+        let resources = Some(lenient(resources.unwrap_or_default()));
         let volume_mounts = Some(Vec::from_iter(data.clone()));
         Container { name, image, command, args, env, ports, resources, volume_mounts, ..Container::default() }
     }
 }
 
+/// As Zalando's operator reads them: `0` is unset, a missing request has a default, and a limit is no lower than its request.
+fn lenient(ResourceRequirements { requests, limits, claims }: ResourceRequirements) -> ResourceRequirements {
+    let amount = |quantity: &Quantity| volume::amount(&quantity.0).unwrap_or(0.0);
+    let [mut requests, mut limits] = [requests, limits].map(|all| all.unwrap_or_default());
+    [&mut requests, &mut limits].into_iter().for_each(|all| all.retain(|_, it| !["", "0"].contains(&&*it.0)));
+    for (name, least) in
+        [("cpu", "100m"), ("memory", "100Mi")].into_iter().filter(|(name, _)| !limits.contains_key(*name))
+    {
+        requests.entry(name.into()).or_insert(Quantity(least.into()));
+    }
+    for (name, limit) in &mut limits {
+        if let Some(request) = requests.get(name).filter(|request| amount(request) > amount(limit)) {
+            limit.clone_from(request);
+        }
+    }
+    ResourceRequirements { requests: Some(requests), limits: Some(limits), claims }
+}
+
 fn volume(added: &AdditionalVolume) -> Result<Volume> {
+    if [VOLUME_FOLDER, RUN_FOLDER, IDENTITY_FOLDER].contains(&added.mount_path.trim_end_matches('/')) {
+        return Err(Error::invalid("its mountPath is taken"));
+    }
     // Zalando's own example starts the kind with a capital.
     let source = added.volume_source.as_object().into_iter().flatten().map(|(kind, source)| {
         let (first, rest) = kind.split_at_checked(1).unwrap_or((kind, ""));

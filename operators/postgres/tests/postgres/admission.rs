@@ -33,6 +33,14 @@ async fn a_mistake_is_named_before_anything_is_made_and_disturbs_no_other_cluste
             json!({"numberOfInstances": 1, "patroni": {"synchronous_mode_strict": true}}),
             "no commit is ever acknowledged",
         ),
+        (
+            json!({"users": {"bar_owner": [], "shop_app": []}, "preparedDatabases": {"bar": {}}}),
+            "is also a user",
+        ),
+        (
+            json!({"additionalVolumes": [{"name": "v", "mountPath": "/v", "volumeSource": {"emptydir": {}}}]}),
+            "of no kind",
+        ),
         (json!({"volume": {"size": "1"}}), "at least 256Mi"),
     ];
     for (at, (spec, cause)) in mistakes.into_iter().enumerate() {
@@ -69,6 +77,54 @@ async fn a_mistake_is_named_before_anything_is_made_and_disturbs_no_other_cluste
     assert!(
         cluster.condition::<Postgresql>("shop", "Reconciling", "CredentialsLost").await.contains("shop_app")
     );
+}
+
+#[tokio::test]
+async fn the_manifests_wishes_reach_the_pod_and_the_services() {
+    let cluster = TestCluster::new().await;
+    let _operator = cluster.run(postgres_operator::operator).flags(["--agent-image", AGENTS[0]]).await;
+    let term = json!({"matchExpressions": [{"key": "disk", "operator": "Exists"}]});
+    let spec = json!({
+        "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}},
+        "tolerations": [{"key": "postgres", "operator": "Exists"}], "schedulerName": "mine", "spiloFSGroup": 103,
+        "resources": {"requests": {"cpu": "500m", "memory": "0"}, "limits": {"cpu": "250m"}},
+        "env": [{"name": "PGDATA", "value": "/elsewhere"}, {"name": "MINE", "value": "1"}],
+        "volume": {"size": "1Gi", "subPath": "$(POD_NAME)", "isSubPathExpr": true},
+        "additionalVolumes": [{"name": "roomy", "mountPath": "/tmp", "volumeSource": {"emptyDir": {}}}],
+        "tls": {"secretName": "mine", "caSecretName": "clients", "caFile": "ca.crt"},
+        "enableReplicaLoadBalancer": true, "allowedSourceRanges": ["10.0.0.0/8"],
+        "serviceAnnotations": {"a": "both"}, "replicaServiceAnnotations": {"a": "own"},
+    });
+    cluster.try_apply::<Postgresql>(&manifest("shop", spec.clone())).await.unwrap();
+    let pod = json!(cluster.exists::<Pod>("shop-0").await.spec);
+    assert_eq!(
+        [&pod["affinity"]["nodeAffinity"], &pod["tolerations"][0]],
+        [&spec["nodeAffinity"], &spec["tolerations"][0]]
+    );
+    assert_eq!(json!([pod["schedulerName"], pod["securityContext"]["fsGroup"]]), json!(["mine", 103]));
+    let main = &pod["containers"][0];
+    assert_eq!(
+        main["resources"],
+        json!({"requests": {"cpu": "500m", "memory": "100Mi"}, "limits": {"cpu": "500m"}})
+    );
+    let has = |text: &str| main.to_string().contains(text);
+    assert!(
+        has(r#""subPathExpr":"$(POD_NAME)""#)
+            && has("--authority=/tlsca/ca.crt")
+            && has("MINE")
+            && !has("/elsewhere")
+    );
+    for (name, wanted) in [
+        ("shop", json!(["both", "ClusterIP", null])),
+        ("shop-repl", json!(["own", "LoadBalancer", ["10.0.0.0/8"]])),
+    ] {
+        let Service { metadata, spec, .. } = cluster.exists(name).await;
+        let spec = spec.unwrap();
+        assert_eq!(
+            json!([metadata.annotations.unwrap()["a"], spec.type_, spec.load_balancer_source_ranges]),
+            wanted
+        );
+    }
 }
 
 #[tokio::test]

@@ -34,8 +34,10 @@ async fn a_restore_to_a_moment_between_two_commits_has_the_first_and_not_the_sec
     let between = now(&rig).await;
     rig.sql("shop", "insert into t values ('second')").await;
     flush(&rig).await;
-    rig.create("past", json!({"numberOfInstances": 1, "clone": {"cluster": "shop", "timestamp": between}}))
-        .await;
+    assert!(rig.metrics("shop-0").contains("windvane_postgres_backup_age_seconds "));
+    let clone =
+        json!({"cluster": "shop", "timestamp": between, "uid": rig.status().await.archive_uid.unwrap()});
+    rig.create("past", json!({"numberOfInstances": 1, "clone": clone})).await;
     rig.whole("past").await;
     assert_eq!(
         rig.sql("past", "insert into t values ('other'); select word from t").await,

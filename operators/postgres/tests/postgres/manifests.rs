@@ -75,7 +75,10 @@ async fn the_minimal_manifest_gives_users_databases_and_services_and_odd_names_s
 #[tokio::test]
 #[ignore = "takes a minute"]
 async fn the_complete_manifest_is_told_just_what_stands_in_its_way() {
-    let Some((complete, rig)) = zalandos("complete").zip(Rig::new().await) else { return };
+    let Some(complete) = zalandos("complete") else {
+        return eprintln!("LEFT OUT: there is no copy of Zalando's manifests");
+    };
+    let Some(rig) = Rig::new().await else { return };
     let name = rig.try_apply::<Postgresql>(&complete).await.unwrap().name_any();
     let change = async |spec: Value| rig.patch::<Postgresql>(&name, json!({"spec": spec})).await;
     let unheeded = rig.finding(&name, "AllFieldsActedOn", "NotActedOn").await;

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    io::{Read, Write},
     ops::Deref,
     sync::Arc,
     time::Instant,
@@ -161,6 +162,16 @@ impl Rig {
             .env_from_secret("PGUSER", &secret_of(cluster, user), "username")
             .env_from_secret("PGPASSWORD", &secret_of(cluster, user), "password");
         self.run_pod(psql, None).await.trim().to_owned()
+    }
+
+    pub fn metrics(&self, pod: &str) -> String {
+        let address = format!("{pod}.shop-pods.{}.svc.cluster.local:8433", self.namespace());
+        let (mut stream, mut page) = (self.try_connect(&address).unwrap(), String::new());
+        stream
+            .write_all(b"GET /metrics HTTP/1.0\r\n\r\n")
+            .and_then(|()| stream.read_to_string(&mut page))
+            .unwrap();
+        page
     }
 
     pub async fn start_writing(&self) -> Arc<Writers> {

@@ -1,7 +1,5 @@
 //! Changes to a cluster that has data.
 
-use std::io::{Read, Write};
-
 use postgres_api::{Postgresql, WHEN_DELETED_ANNOTATION};
 use windvane::{jiff::Timestamp, prelude::*};
 use windvane_stateful::certificates::{Authority, Subject};
@@ -112,13 +110,7 @@ async fn a_full_volume_grows_and_the_data_outlives_the_manifest_and_the_ledger()
     rig.create("shop", json!({"volume": {"size": "400Mi"}})).await;
     rig.whole("shop").await;
     rig.sql("shop", "create table kept as select 42 as n").await;
-    let mut page = String::new();
-    let mut stream =
-        rig.try_connect(&format!("shop-0.shop-pods.{}.svc.cluster.local:8433", rig.namespace())).unwrap();
-    stream
-        .write_all(b"GET /metrics HTTP/1.0\r\n\r\n")
-        .and_then(|()| stream.read_to_string(&mut page))
-        .unwrap();
+    let page = rig.metrics("shop-0");
     assert!(
         page.contains("windvane_postgres_primary 1") && page.contains("lag_bytes{replica=\"1\"}"),
         "{page}"
@@ -150,7 +142,7 @@ async fn a_full_volume_grows_and_the_data_outlives_the_manifest_and_the_ledger()
     assert_eq!(rig.sql("shop", "select n from kept").await, ["42"]);
     assert_eq!(rig.exists::<Secret>(secret_of("shop", "shop_app")).await.data, password);
 
-    rig.change(json!({"numberOfInstances": 0})).await;
+    rig.change(json!({"numberOfInstances": 0, "users": null, "databases": null})).await;
     rig.eventually("the pods to go", async || rig.uids::<Pod>().await.is_empty()).await;
     rig.annotate(WHEN_DELETED_ANNOTATION, "Delete").await;
     rig.change(json!({"numberOfInstances": 2})).await;

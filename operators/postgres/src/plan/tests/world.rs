@@ -260,7 +260,8 @@ impl World {
 
     fn obey(&mut self, seat: Seat) {
         // A primary that stops cleanly first sends its WAL to those that it can reach.
-        if self.nodes.get(&seat).is_some_and(|it| it.leads(seat) && it.order.iter().any(Ledger::is_electing)) {
+        if self.nodes.get(&seat).is_some_and(|it| it.leads(seat) && it.order.iter().any(Ledger::is_electing))
+        {
             (0..9).for_each(|seat| self.stream(seat));
         }
         let (life, Some(mut node)) =
