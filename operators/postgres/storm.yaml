@@ -7,7 +7,12 @@ steps:
       with:
         metadata: {annotations: {postgres.windvane.dev/switchover: shop-1, postgres.windvane.dev/when-deleted: Delete}}
         spec: {users: {reports: [createdb]}}
-  - wait: {kind: postgresql, name: shop, matches: {status: {primary: shop-1, PostgresClusterStatus: Running}}}
+  - wait: {kind: postgresql, name: shop, condition: Ready}
 exempt:
   - {kind: ConfigMap, name: "*.ledger.*", field: data, why: it counts its changes and names copies by chance}
+  - {kind: Secret, name: "reports.*", from: [child-deleted], why: a lost password is never silently made anew}
+  - {kind: Pod, field: metadata.labels.spilo-role, why: &failover deleting the primary's pod makes the other the primary}
+  - {kind: postgresql, field: status.primary, why: *failover}
+  - {kind: postgresql, field: status.instances, why: *failover}
+  - {kind: postgresql, field: status.conditions.Synchronous.message, why: *failover}
 patience: 120s

@@ -298,7 +298,12 @@ impl Parts {
             let task = task::supervise(task.clone(), self.runtime.clone(), stop.clone());
             running.spawn_on(self.runtime.fence.guard(task), &self.runtime.authors);
         }
-        running.join_all().await;
+        // Unlike `join_all`, this takes a task that has ended with its runtime for no panic.
+        while let Some(ended) = running.join_next().await {
+            if let Some(panic) = ended.err().and_then(|error| error.try_into_panic().ok()) {
+                std::panic::resume_unwind(panic);
+            }
+        }
         stop.cancelled().await;
     }
 }

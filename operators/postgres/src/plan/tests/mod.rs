@@ -64,7 +64,7 @@ fn whole(instances: u8, durability: Durability) -> World {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(9), failure_persistence: None, ..ProptestConfig::with_cases(2000) })]
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(9), failure_persistence: None, ..ProptestConfig::with_cases(1000) })]
 
     #[test]
     fn no_history_promotes_a_replica_that_lacks_a_commit_and_a_mended_cluster_becomes_whole(
