@@ -9,7 +9,7 @@ const NAMES: [&str; 2] = [HOST, "by-hand-replica"];
 
 const PRIMARY: &str = r#"
     echo "$PGPASSWORD" >/tmp/password; initdb -U postgres --encoding=UTF8 -A scram-sha-256 --pwfile=/tmp/password
-    install -m 600 /tls/tls.key $PGDATA/server.key; cp /tls/tls.crt $PGDATA/server.crt
+    cp /tls/tls.key $PGDATA/server.key; chmod 600 $PGDATA/server.key; cp /tls/tls.crt $PGDATA/server.crt
     echo "hostssl all,replication all all scram-sha-256" >>$PGDATA/pg_hba.conf
     printf '%s\n' "listen_addresses='*'" ssl=on "synchronous_standby_names='*'" $0 >>$PGDATA/postgresql.conf
     exec postgres"#;

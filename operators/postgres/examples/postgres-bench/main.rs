@@ -45,8 +45,10 @@ async fn failover(rig: &mut Rig, with_leader: bool) -> Duration {
 /// Returns transactions per second.
 async fn pgbench(rig: &Rig, host: &str, arguments: &[&str]) -> Option<f64> {
     let pgbench = Process::new("pgbench", POSTGRES)
-        .command(["pgbench", "--host", host, "--username=postgres"])
+        .command(["pgbench", "--host", host])
         .args(arguments)
+        .env("PGDATABASE", "postgres")
+        .env("PGUSER", "postgres")
         .env("PGSSLMODE", "require")
         .env_from_secret("PGPASSWORD", &secret_of("shop", "postgres"), "password");
     let log = rig.run_pod(pgbench, Some("node-3".into())).await;
