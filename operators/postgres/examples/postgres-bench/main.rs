@@ -69,9 +69,10 @@ async fn main() {
     for host in hosts {
         pgbench(&rig, host, &["--initialize", "--scale=10", "--quiet"]).await;
     }
-    for which in (0..rounds * 2).flat_map(|round| [round % 2, (round + 1) % 2]) {
+    // Many short turns: the speed of a disk drifts by more than the difference that is looked for.
+    for which in (0..rounds * 4).flat_map(|round| [round % 2, (round + 1) % 2]) {
         rates[which]
-            .add(pgbench(&rig, hosts[which], &["--client=4", "--time=8", "--no-vacuum"]).await.unwrap());
+            .add(pgbench(&rig, hosts[which], &["--client=4", "--time=5", "--no-vacuum"]).await.unwrap());
     }
     println!("transactions a second, operated: {}\nby hand: {}", rates[0], rates[1]);
     println!("ratio: {:.2}", rates[0].median() / rates[1].median());
