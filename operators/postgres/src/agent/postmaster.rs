@@ -2,10 +2,11 @@
 
 use std::{process::Stdio, time::Duration};
 
+use nix::sys::signal::{SIGHUP, SigSet, SigmaskHow};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process};
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
-    process::Child,
+    process::{Child, Command},
     sync::watch,
     time::{sleep, timeout},
 };
@@ -24,7 +25,15 @@ pub struct Postmaster {
 impl Postmaster {
     pub fn start() -> Result<Self> {
         disk::make_private()?;
-        let spawned = programs::command("postgres").stderr(Stdio::piped()).spawn();
+        Self::spawn(programs::command("postgres"))
+    }
+
+    /// A reload would kill it until it has set its handlers. So it inherits that signal blocked, and unblocks
+    /// it when it is ready.
+    fn spawn(mut command: Command) -> Result<Self> {
+        let mask = SigSet::from(SIGHUP).thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+        let spawned = command.stderr(Stdio::piped()).spawn();
+        mask.thread_set_mask()?;
         let mut child = spawned.map_err(|error| Error::from(error).context("cannot start postgres"))?;
         let log = child.stderr.take().ok_or_else(|| Error::failed("postgres has no log"))?;
         let (tell, cause) = watch::channel(None);
@@ -81,4 +90,21 @@ impl Postmaster {
 /// while it has none of its own.
 pub fn reap() {
     while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {}
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_reload_does_not_kill_one_that_has_no_handler_yet() {
+        let mut starting = Command::new("sleep");
+        starting.arg("60");
+        let mut postmaster = Postmaster::spawn(starting).unwrap();
+        postmaster.reload();
+        postmaster.signal(Signal::TERM);
+        assert_eq!(postmaster.child.wait().await.unwrap().signal(), Some(Signal::TERM.as_raw()));
+    }
 }
