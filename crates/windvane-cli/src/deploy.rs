@@ -1,10 +1,10 @@
 //! `windvane deploy` and `windvane undeploy`.
 
-use std::{fs, time::Duration};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
-use windvane::{Install, Manifests, Part, kube::ResourceExt};
+use windvane::{__private::read_values, Install, Manifests, Part, kube::ResourceExt};
 use windvane_images::registry;
 use windvane_lab::image::digest;
 
@@ -99,8 +99,7 @@ impl Deploy {
 
     fn values(&self) -> Result<Install> {
         let Some(file) = &self.choices.values else { return Ok(Install::default()) };
-        let read = || Install::from_yaml(&fs::read_to_string(file)?).map_err(sdk_error);
-        read().with_context(|| file.display().to_string())
+        read_values(file).map_err(sdk_error)
     }
 }
 

@@ -64,7 +64,7 @@ pub(crate) enum LabCommand {
     Start(Node),
     /// Stop a lab, and remove its data
     Down(Which),
-    /// Download the lab's programs now, to work offline later
+    /// Download the lab's programs now, to work offline later, and print their folders
     Fetch {
         /// Of `kubernetes`, `kubernetes1.33`, `nodes`, `hosts`, `postgres` and `delivery`
         #[arg(default_values = ["kubernetes", "postgres"])]
@@ -112,8 +112,8 @@ pub(crate) struct Up {
     #[arg(long)]
     pending_pods: bool,
     /// Use etcd and the Kubernetes servers from this folder
-    #[arg(long, env = windvane_lab::BIN_VARIABLE, value_name = "FOLDER")]
-    bin: Option<PathBuf>,
+    #[arg(long, env = windvane_lab::PROGRAMS_VARIABLE, value_name = "FOLDER")]
+    programs: Option<PathBuf>,
 }
 
 impl LabCommand {
@@ -159,7 +159,7 @@ impl LabCommand {
                 for toolset in toolsets {
                     match print_lock {
                         true => print!("{}", windvane_conda::lock(toolset).await?),
-                        false => drop(progress::programs(toolset).await?),
+                        false => println!("{}", progress::programs(toolset).await?.folder().display()),
                     }
                 }
             }
@@ -207,7 +207,7 @@ pub(crate) fn load_image(lab: &Controls, image: &Image, name: &str) -> Result<Ve
 
 impl Up {
     pub fn with_nodes(which: Which, nodes: u8) -> Self {
-        Self { which, nodes, kubernetes: None, pending_pods: false, bin: None }
+        Self { which, nodes, kubernetes: None, pending_pods: false, programs: None }
     }
 
     /// Starts the lab unless it is up.
@@ -221,13 +221,13 @@ impl Up {
         let options = self.options().await?;
         let mut holder = Command::new(std::env::current_exe()?);
         holder
-            .args(["lab", "hold", &format!("--lab={name}"), &format!("--nodes={}", self.nodes), "--bin"])
+            .args(["lab", "hold", &format!("--lab={name}"), &format!("--nodes={}", self.nodes), "--programs"])
             .arg(options.programs.folder());
         holder
             .args(self.pending_pods.then_some("--pending-pods"))
             .env("WINDVANE_HOME", windvane_lab::home()?);
-        if std::env::var_os(windvane_lab::BIN_VARIABLE).is_some() {
-            holder.env(windvane_lab::BIN_VARIABLE, options.programs.folder());
+        if std::env::var_os(windvane_lab::PROGRAMS_VARIABLE).is_some() {
+            holder.env(windvane_lab::PROGRAMS_VARIABLE, options.programs.folder());
         }
         Ok(progress::during(&format!("Starting lab `{name}`"), || lab.up(&mut holder))?)
     }
@@ -241,7 +241,7 @@ impl Up {
         } else {
             Toolset::Kubernetes
         };
-        let mut options = LabOptions::new(match &self.bin {
+        let mut options = LabOptions::new(match &self.programs {
             Some(folder) => Programs::in_folder(toolset, folder)?,
             None => progress::programs(toolset).await?,
         });

@@ -32,7 +32,7 @@ pub(crate) struct Campaign {
     /// Run at most this many faults
     #[arg(long, value_name = "N")]
     sample: Option<usize>,
-    /// Run in this lab, which is up, and on its nodes if it has any [default: a throwaway one]
+    /// Run in this lab, which is up, and on its nodes if it has any. WINDVANE_LAB is not read [default: a throwaway one]
     #[arg(long, value_name = "NAME")]
     lab: Option<String>,
     /// Where to write report.html, report.json and junit.xml

@@ -18,15 +18,21 @@ mod tree;
 pub use catalog::ServedKind;
 pub use inspector::{Inspector, Right};
 pub use tree::{Forest, Node};
+use windvane::serde_json::Value;
+
+/// The items of a list, and none of anything else.
+fn list(value: &Value) -> impl Iterator<Item = &Value> + Clone {
+    value.as_array().into_iter().flatten()
+}
 
 /// Which of KubePlus's annotations a CRD has, under its present name or its first.
-fn annotation<'a>(annotations: &'a windvane::serde_json::Value, what: &str) -> Option<&'a str> {
+fn annotation<'a>(annotations: &'a Value, what: &str) -> Option<&'a str> {
     ["resource", "platform-as-code"]
         .iter()
         .find_map(|prefix| annotations[format!("{prefix}/{what}")].as_str())
 }
 
 /// Whether the CRD with this metadata was made by Windvane's SDK.
-fn is_the_sdks(metadata: &windvane::serde_json::Value) -> bool {
+fn is_the_sdks(metadata: &Value) -> bool {
     metadata["labels"]["windvane.dev/part-of"].is_string()
 }

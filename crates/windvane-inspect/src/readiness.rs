@@ -2,6 +2,8 @@
 
 use windvane::serde_json::Value;
 
+use crate::list;
+
 /// `None` if it does not say, and otherwise why not.
 pub(crate) fn of(kind: &str, object: &Value) -> Option<Result<(), String>> {
     let (metadata, status) = (&object["metadata"], &object["status"]);
@@ -68,10 +70,6 @@ pub(crate) fn of(kind: &str, object: &Value) -> Option<Result<(), String>> {
         phase @ ("Error" | "Failed" | "Lost" | "Pending" | "Released") => Some(Err(format!("it is {phase}"))),
         _ => None,
     }
-}
-
-fn list(value: &Value) -> impl Iterator<Item = &Value> {
-    value.as_array().into_iter().flatten()
 }
 
 fn cause(condition: &Value) -> String {

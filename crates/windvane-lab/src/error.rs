@@ -17,7 +17,7 @@ pub enum Error {
         cause: io::Error,
     },
     /// The user's own folder of programs lacks one.
-    #[error("the folder {} has no `{program}`: add it, or leave out {} and --bin to download it", folder.display(), crate::BIN_VARIABLE)]
+    #[error("the folder {} has no `{program}`: add it, or leave out {} and --bin to download it", folder.display(), crate::PROGRAMS_VARIABLE)]
     #[non_exhaustive]
     MissingProgram {
         /// The folder.
@@ -29,7 +29,7 @@ pub enum Error {
     #[error(
         "the lab's {toolset} programs are not installed, and {cause}. Run `windvane lab fetch {toolset}`, \
          or set {} to a folder that holds them",
-        crate::BIN_VARIABLE
+        crate::PROGRAMS_VARIABLE
     )]
     #[non_exhaustive]
     NotInstalled {

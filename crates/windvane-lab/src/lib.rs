@@ -41,5 +41,5 @@ pub use programs::{Programs, Toolset};
 #[doc(hidden)]
 pub use {
     nodes::static_busybox,
-    programs::{BIN_VARIABLE, home, windvane_command},
+    programs::{PROGRAMS_VARIABLE, home, windvane_command},
 };

@@ -10,7 +10,7 @@ use std::{
 use crate::{Error, Result};
 
 /// The environment variable that names a folder of the user's own programs, for work offline.
-pub const BIN_VARIABLE: &str = "WINDVANE_LAB_BIN";
+pub const PROGRAMS_VARIABLE: &str = "WINDVANE_LAB_PROGRAMS";
 
 /// The folder for installed programs and named labs: `WINDVANE_HOME`, or else the user's cache.
 ///
@@ -60,6 +60,7 @@ impl Toolset {
     }
 
     /// The conda-forge packages that it is made of, as match specs.
+    #[doc(hidden)]
     pub fn packages(self) -> Vec<String> {
         let version = self.version();
         match self {
@@ -80,11 +81,13 @@ impl Toolset {
     }
 
     /// The folder that it is installed into.
+    #[doc(hidden)]
     pub fn prefix(self) -> Result<PathBuf> {
         Ok(home()?.join("programs").join(format!("{self}-{}", self.version())))
     }
 
     /// The file that an installer writes last, so that half an installation is never used.
+    #[doc(hidden)]
     pub fn receipt(self) -> Result<PathBuf> {
         Ok(self.prefix()?.join("installed.txt"))
     }
@@ -141,9 +144,9 @@ impl Programs {
         }
     }
 
-    /// The programs in [`BIN_VARIABLE`] if that is set, or else the installed ones, if any.
+    /// The programs in [`PROGRAMS_VARIABLE`] if that is set, or else the installed ones, if any.
     pub fn find(toolset: Toolset) -> Result<Option<Self>> {
-        if let Some(folder) = env::var_os(BIN_VARIABLE).filter(|folder| !folder.is_empty()) {
+        if let Some(folder) = env::var_os(PROGRAMS_VARIABLE).filter(|folder| !folder.is_empty()) {
             return Self::in_folder(toolset, folder).map(Some);
         }
         let bin = toolset.prefix()?.join("bin");
@@ -160,6 +163,7 @@ impl Programs {
         let status = Command::new(&windvane)
             .args(["lab", "fetch", &toolset.to_string()])
             .stdin(Stdio::null())
+            .stdout(Stdio::null())
             .status()
             .map_err(|error| failed(format!("{} did not start: {error}", windvane.display())))?;
         Self::find(toolset)?

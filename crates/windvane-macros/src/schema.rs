@@ -22,7 +22,8 @@ pub(crate) fn part(_: Nothing, item: DeriveInput) -> Result<TokenStream> {
 }
 
 pub(crate) fn status(_: Nothing, item: DeriveInput) -> Result<TokenStream> {
-    const RESERVED: [&str; 3] = ["conditions", "observed_generation", "ran_once"];
+    // The last is for whatever a later release must add, so that it takes no name from an author.
+    const RESERVED: [&str; 4] = ["conditions", "observed_generation", "ran_once", "windvane"];
     let Data::Struct(data) = &item.data else {
         return Err(Error::new_spanned(item.ident, "a status must be a struct"));
     };
@@ -122,6 +123,7 @@ pub(crate) fn resource(arguments: Arguments, item: DeriveInput) -> Result<TokenS
 /// Adds the derives, and turns `#[rule]` and `#[default]` into what serde and schemars understand.
 fn derive(mut item: DeriveInput, more: TokenStream) -> Result<TokenStream> {
     translate_rules(&mut item.attrs)?;
+    let has_defaults = has_serde_option(&item.attrs, "default");
     let (fields, rename): (Vec<&mut Field>, &str) = match &mut item.data {
         Data::Struct(data) => (data.fields.iter_mut().collect(), "rename_all"),
         Data::Enum(data) => {
@@ -141,6 +143,10 @@ fn derive(mut item: DeriveInput, more: TokenStream) -> Result<TokenStream> {
             defaults.push(quote!(fn #function() -> #ty { #value #convert }));
             *attribute = parse_quote!(#[serde(default = #path)]);
         }
+        // As Kubernetes' own types do. A server-side apply refuses a null for an enum.
+        if !has_defaults && is_plain_option(field) {
+            field.attrs.push(parse_quote!(#[serde(skip_serializing_if = "Option::is_none")]));
+        }
     }
     let rename = (!has_serde_option(&item.attrs, rename)).then(|| format_ident!("{rename}")).into_iter();
     let name = &item.ident;
@@ -156,11 +162,25 @@ fn derive(mut item: DeriveInput, more: TokenStream) -> Result<TokenStream> {
     })
 }
 
+/// Whether leaving it out reads back as `None`, and its author has said nothing else of that.
+fn is_plain_option(field: &Field) -> bool {
+    const SAID: [&str; 6] =
+        ["flatten", "skip", "skip_serializing", "skip_serializing_if", "with", "deserialize_with"];
+    let is_option = matches!(&field.ty, Type::Path(ty) if ty.path.segments.last().is_some_and(|last| last.ident == "Option"));
+    is_option
+        && field.ident.is_some()
+        && !SAID.iter().any(|name| has_serde_option(&field.attrs, name))
+        && !serde_options(&field.attrs)
+            .any(|option| matches!(option, Meta::NameValue(it) if it.path.is_ident("default")))
+}
+
 fn has_serde_option(attributes: &[Attribute], name: &str) -> bool {
+    serde_options(attributes).any(|option| option.path().is_ident(name))
+}
+
+fn serde_options(attributes: &[Attribute]) -> impl Iterator<Item = Meta> {
     let serde = attributes.iter().filter(|attribute| attribute.path().is_ident("serde"));
-    let mut options =
-        serde.filter_map(|attribute| attribute.parse_args::<Arguments>().ok()).flat_map(|options| options.0);
-    options.any(|option| option.path().is_ident(name))
+    serde.filter_map(|attribute| attribute.parse_args::<Arguments>().ok()).flat_map(|options| options.0)
 }
 
 fn translate_rules(attributes: &mut [Attribute]) -> Result<()> {

@@ -92,17 +92,17 @@ impl Link {
         self.requests.lock().clone()
     }
 
-    /// Breaks the watches and refuses new requests, until [`mend`](Self::mend).
+    /// Breaks the watches and refuses new requests, until [`heal`](Self::heal).
     pub fn cut(&self) {
         self.weather.send_modify(|weather| weather.cut = true);
     }
 
-    /// Holds back what the watches bring, until [`mend`](Self::mend). Other requests go through.
+    /// Holds back what the watches bring, until [`heal`](Self::heal). Other requests go through.
     pub fn lag_watches(&self) {
         self.weather.send_modify(|weather| weather.lagging = true);
     }
 
-    /// Holds back the lists of a resource, such as `configmaps`, until [`mend`](Self::mend).
+    /// Holds back the lists of a resource, such as `configmaps`, until [`heal`](Self::heal).
     pub fn lag_lists(&self, resource: &'static str) {
         self.weather.send_modify(|weather| weather.unlisted = Some(resource));
     }
@@ -113,7 +113,7 @@ impl Link {
     }
 
     /// Ends a cut or a lag.
-    pub fn mend(&self) {
+    pub fn heal(&self) {
         self.weather.send_modify(|weather| *weather = Weather { era: weather.era, ..Weather::default() });
     }
 

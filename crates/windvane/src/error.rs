@@ -12,9 +12,12 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// | `?`, [`Error::failed`] | `Ready=False`, `Reconciling=True` | with backoff, or when an input changes |
 /// | [`Error::invalid`] | `Ready=False`, `Stalled=True` | when an input changes |
 /// | [`Error::waiting`] | `Ready=False`, `Reconciling=True` | as [`Next::wait`](crate::Next::wait) |
+/// | [`Error::poll`], [`Error::stuck`] | the same | after their delay, or when an input changes |
 pub struct Error {
     pub(crate) class: Class,
     pub(crate) poll: Option<Duration>,
+    /// Whether somebody should hear of it, although it is a wait.
+    pub(crate) is_stuck: bool,
     reason: Cow<'static, str>,
     message: String,
 }
@@ -49,12 +52,18 @@ impl Error {
         Self { poll: Some(delay), ..Self::waiting(message) }
     }
 
+    /// As [`poll`](Self::poll), for trouble that needs somebody's hand: it is also logged, and posted as a `Warning`.
+    /// Unlike an [invalid](Self::invalid) object, this one goes on being looked at.
+    pub fn stuck(message: impl fmt::Display, delay: Duration) -> Self {
+        Self { is_stuck: true, ..Self::poll(message, delay).with_reason("Stuck") }
+    }
+
     pub(crate) fn stale(what: impl fmt::Display) -> Self {
         Self::new(Class::Stale, "Outdated", format_args!("{what} changed during the reconcile"))
     }
 
     fn new(class: Class, reason: &'static str, message: impl fmt::Display) -> Self {
-        Self { class, poll: None, reason: reason.into(), message: format!("{message:#}") }
+        Self { class, poll: None, is_stuck: false, reason: reason.into(), message: format!("{message:#}") }
     }
 
     /// Sets the `reason` of the conditions: one word in upper camel case.

@@ -136,6 +136,6 @@ pub mod __private {
         child::{PARENT_LABEL, as_child},
         reconciler::{Outline, Outlined},
         schema::{add_rule, root_schema},
-        ship::{blank_as_empty, read_manifests, usage_page},
+        ship::{blank_as_empty, read_documents, read_manifests, read_values, usage_page},
     };
 }

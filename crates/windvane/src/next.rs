@@ -18,7 +18,7 @@ pub enum Next {
     #[non_exhaustive]
     Wait {
         /// What is being waited for, for the object's user to read.
-        reason: String,
+        message: String,
         /// When to look again if nothing changes. Default: every 30 seconds, behind other work.
         poll: Option<Duration>,
     },
@@ -26,12 +26,12 @@ pub enum Next {
 
 impl Next {
     /// Waiting for something in the cluster.
-    pub fn wait(reason: impl fmt::Display) -> Self {
-        Self::Wait { reason: reason.to_string(), poll: None }
+    pub fn wait(message: impl fmt::Display) -> Self {
+        Self::Wait { message: message.to_string(), poll: None }
     }
 
     /// Waiting for something that no watch can see, so look again after `delay`.
-    pub fn poll(reason: impl fmt::Display, delay: Duration) -> Self {
-        Self::Wait { reason: reason.to_string(), poll: Some(delay) }
+    pub fn poll(message: impl fmt::Display, delay: Duration) -> Self {
+        Self::Wait { message: message.to_string(), poll: Some(delay) }
     }
 }

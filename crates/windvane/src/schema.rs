@@ -4,6 +4,8 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde_json::{Value, json};
 
+use crate::status::drop_nulls;
+
 /// Adds a CEL rule.
 pub fn add_rule(schema: &mut Schema, rule: &str, message: &str) {
     let rules = schema.ensure_object().entry("x-kubernetes-validations").or_insert_with(|| json!([]));
@@ -58,17 +60,10 @@ fn prune_null_enums(schema: &mut Value) {
         match (&**keyword, inner) {
             ("properties", Value::Object(fields)) => fields.values_mut().for_each(prune_null_enums),
             ("items" | "additionalProperties", inner) => prune_null_enums(inner),
+            // A default is checked as it stands.
             ("default", inner) => drop_nulls(inner),
             _ => {}
         }
-    }
-}
-
-/// A default is checked as it stands.
-fn drop_nulls(value: &mut Value) {
-    if let Value::Object(fields) = value {
-        fields.retain(|_, field| !field.is_null());
-        fields.values_mut().for_each(drop_nulls);
     }
 }
 

@@ -60,7 +60,7 @@ fn a_folder_of_programs_serves_with_nothing_installed_and_its_faults_are_named()
     let said = user.refused("windvane lab up --bin own");
     assert!(said.contains("etcd has ended") && said.contains("out of cheese"), "{said}");
 
-    user.ok("ln -sf \"$PWD\"/installed/kubernetes-*/bin/etcd own/; WINDVANE_LAB_BIN=own windvane lab up; windvane lab down");
+    user.ok("ln -sf \"$PWD\"/installed/kubernetes-*/bin/etcd own/; WINDVANE_LAB_PROGRAMS=own windvane lab up; windvane lab down");
     assert!(!user.path("home/programs").exists());
     assert!(user.refused("windvane lab up --lab ../escape").contains("cannot name a lab"));
     user.wait_for_nothing_left();

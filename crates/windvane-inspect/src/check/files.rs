@@ -2,17 +2,10 @@
 
 use std::{fs::File, io::Read, path::Path};
 
-use serde_saphyr::{DuplicateKeyPolicy, Spanned};
-use windvane::{
-    Error, Result,
-    serde_json::{self, Value},
-};
+use windvane::{__private::read_documents, Error, Result, serde_json::Value};
 
 use super::subject::{Form, Object, Subject};
 
-const MAX_BYTES: u64 = 32 << 20;
-/// serde_json has the same.
-const MAX_DEPTH: usize = 128;
 const MAX_FILES: usize = 5000;
 
 impl Subject {
@@ -32,7 +25,7 @@ impl Subject {
 
     /// Adds YAML or JSON, such as from standard input.
     pub fn add_stream(&mut self, name: &str, stream: impl Read) -> Result<()> {
-        for (line, document) in parse(name, stream).map_err(|error| error.context(name))? {
+        for (line, document) in read_documents(name, stream).map_err(|error| error.context(name))? {
             if document["annotations"]["operators.operatorframework.io.bundle.mediatype.v1"].is_string() {
                 (self.form, self.bundle_annotations) = (Form::Bundle, document["annotations"].clone());
             }
@@ -91,30 +84,4 @@ impl Subject {
             _ => {}
         }
     }
-}
-
-fn parse(name: &str, stream: impl Read) -> Result<Vec<(Option<u64>, Value)>> {
-    let (mut bytes, mut text) = (Vec::new(), String::new());
-    if stream.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_BYTES {
-        return Err(Error::invalid(format_args!("it is larger than {} MiB", MAX_BYTES >> 20)));
-    }
-    encoding_rs_io::DecodeReaderBytesBuilder::new()
-        .strip_bom(true)
-        .build(&bytes[..])
-        .read_to_string(&mut text)?;
-    if name.to_lowercase().ends_with(".json") {
-        let documents = serde_json::Deserializer::from_str(&text).into_iter();
-        return documents.map(|document| Ok((None, document.map_err(Error::invalid)?))).collect();
-    }
-    let options = serde_saphyr::options! {
-        // As kubectl has it.
-        duplicate_keys: DuplicateKeyPolicy::LastWins,
-        with_snippet: false,
-        budget: serde_saphyr::budget! {
-            max_depth: MAX_DEPTH, max_documents: 100_000, max_nodes: 4_000_000, max_events: 8_000_000,
-        },
-    };
-    let documents: Vec<Spanned<Value>> =
-        serde_saphyr::from_multiple_with_options(&text, options).map_err(Error::invalid)?;
-    Ok(documents.into_iter().map(|document| (Some(document.referenced.line()), document.value)).collect())
 }

@@ -7,8 +7,9 @@ use super::{
     Level::{Error, Warning},
     Rule,
     rbac::{grants, laxities},
-    subject::{Form, Object, Subject, fields, list},
+    subject::{Form, Object, Subject, fields},
 };
+use crate::list;
 use crate::{annotation, man::UsagePlace};
 
 pub(super) const RULES: [Rule; 18] = [

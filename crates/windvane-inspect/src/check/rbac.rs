@@ -8,9 +8,10 @@ use super::{
     Finding, Judgement,
     Level::{self, Error, Warning},
     Rule,
-    subject::{Form, Object, Subject, list, words},
+    subject::{Form, Object, Subject, words},
     watching::watched,
 };
+use crate::list;
 
 pub(super) const RULES: [Rule; 5] = [
     Rule {

@@ -7,8 +7,9 @@ use super::{
     Level::{Error, Warning},
     Rule,
     guidelines::{each_crd, has_status_subresource},
-    subject::{Form, Object, Subject, fields, list},
+    subject::{Form, Object, Subject, fields},
 };
+use crate::list;
 
 pub(super) const RULES: [Rule; 6] = [
     Rule {

@@ -4,7 +4,7 @@ use serde::Serialize;
 use windvane::serde_json::{self, Value};
 
 use super::{Finding, Level};
-use crate::Node;
+use crate::{Node, list};
 
 /// What an operator was read from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -64,10 +64,6 @@ pub(super) struct Pods<'a> {
     pub object: &'a Object,
     pub path: String,
     pub spec: &'a Value,
-}
-
-pub(super) fn list(value: &Value) -> impl Iterator<Item = &Value> + Clone {
-    value.as_array().into_iter().flatten()
 }
 
 pub(super) fn words(value: &Value) -> Vec<&str> {

@@ -1,6 +1,7 @@
 //! Which namespaces an operator is told to watch, by the variables and flags that are usual.
 
-use super::subject::{Subject, list, words};
+use super::subject::{Subject, words};
+use crate::list;
 
 /// None for all. An error says which setting has a value that is not known here.
 pub(super) fn watched(subject: &Subject) -> Result<Vec<String>, String> {

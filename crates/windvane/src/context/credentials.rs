@@ -201,6 +201,14 @@ impl Credentials {
         str::from_utf8(self.bytes(key)?)
             .map_err(|_| Error::invalid(format_args!("the credentials' {key} is not UTF-8")))
     }
+
+    /// One that a user may have typed, such as a password: without the line's end that `echo` leaves, and not empty.
+    pub fn line(&self, key: &str) -> Result<&str> {
+        match self.text(key)?.trim_end_matches(['\r', '\n']) {
+            "" => Err(Error::invalid(format_args!("the credentials' {key} is empty"))),
+            line => Ok(line),
+        }
+    }
 }
 
 impl From<Secret> for Credentials {

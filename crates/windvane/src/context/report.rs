@@ -35,12 +35,13 @@ impl<A> Context<A> {
         result
     }
 
-    /// Sets a condition of the author's own. It stays until it is set again or removed.
+    /// Sets a condition of the author's own: `true`, `false`, or `None` for `Unknown`. It stays until it is set
+    /// again or removed.
     ///
     /// # Panics
     ///
     /// For `Ready`, `Reconciling`, `Stalled` and `Paused`, which follow from how the pass ends.
-    pub fn condition(&self, type_: &str, holds: bool, reason: &str, message: impl Display)
+    pub fn condition(&self, type_: &str, holds: impl Into<Option<bool>>, reason: &str, message: impl Display)
     where
         A: WritesStatus,
     {

@@ -33,14 +33,14 @@ pub(crate) enum Outcome {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Finding {
     pub type_: String,
-    pub holds: bool,
+    pub holds: Option<bool>,
     pub reason: String,
     pub message: String,
 }
 
 impl Finding {
-    pub fn new(type_: &str, holds: bool, reason: &str, message: &str) -> Self {
-        Self { type_: type_.into(), holds, reason: reason.into(), message: message.into() }
+    pub fn new(type_: &str, holds: impl Into<Option<bool>>, reason: &str, message: &str) -> Self {
+        Self { type_: type_.into(), holds: holds.into(), reason: reason.into(), message: message.into() }
     }
 }
 
@@ -52,8 +52,8 @@ impl Outcome {
     /// The error to log and post, after this many earlier failures in a row.
     pub fn trouble(&self, failures: u32) -> Option<&Error> {
         let Self::Ended(Err(error)) = self else { return None };
-        let is_quiet =
-            error.class == Class::Waiting || error.class == Class::Stale && failures < QUIET_RETRIES;
+        let is_quiet = error.class == Class::Waiting && !error.is_stuck
+            || error.class == Class::Stale && failures < QUIET_RETRIES;
         (!is_quiet).then_some(error)
     }
 
@@ -65,7 +65,7 @@ impl Outcome {
                 let message = format!("remove the annotation {PAUSED_ANNOTATION} to resume");
                 return vec![Finding::new(PAUSED, true, "Paused", &message)];
             }
-            Self::Ended(Ok(Next::Wait { reason, .. })) => (RECONCILING, "Waiting", reason.clone()),
+            Self::Ended(Ok(Next::Wait { message, .. })) => (RECONCILING, "Waiting", message.clone()),
             Self::Ended(Ok(_)) => (READY, "Reconciled", String::new()),
             Self::Ended(Err(error)) => match error.class {
                 Class::Stale if failures < QUIET_RETRIES => return Vec::new(),
@@ -143,7 +143,7 @@ impl From<&Outcome> for Ending {
             Outcome::Unclaimed => Self::Elsewhere,
             Outcome::Ended(Ok(next)) => Self::Next(next.clone()),
             Outcome::Ended(Err(error)) => match error.class {
-                Class::Waiting => Self::Next(Next::Wait { reason: error.to_string(), poll: error.poll }),
+                Class::Waiting => Self::Next(Next::Wait { message: error.to_string(), poll: error.poll }),
                 Class::Invalid => Self::Invalid { reason: error.reason().into(), message: error.to_string() },
                 Class::Failed | Class::Stale => {
                     Self::Failed { reason: error.reason().into(), message: error.to_string() }

@@ -177,7 +177,7 @@ impl Pass {
     }
 
     fn set_condition(&self, conditions: &mut Vec<Value>, finding: &Finding, now: Timestamp) {
-        let status = if finding.holds { "True" } else { "False" };
+        let status = finding.holds.map_or("Unknown", |holds| if holds { "True" } else { "False" });
         let mut new = json!({
             "type": finding.type_,
             "status": status,

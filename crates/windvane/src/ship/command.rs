@@ -1,15 +1,16 @@
 //! An operator's `manifests` subcommand.
 
 use std::{
-    fs,
     io::{ErrorKind, Write},
-    path::{Path, PathBuf},
+    path::PathBuf,
 };
 
 use clap::{Args, Command, ValueEnum};
-use serde_json::Value;
 
-use super::{Install, Package, Part, argo, blueprint::Blueprint, folder, helm, kustomize, olm, reference};
+use super::{
+    Install, Package, Part, argo, blueprint::Blueprint, folder, helm, kustomize, olm, read_manifests,
+    read_values, reference,
+};
 use crate::{
     Error, Operator, Result,
     operator::{Scope, parse_namespace},
@@ -118,10 +119,7 @@ impl ManifestFlags {
     }
 
     fn install(&self) -> Result<Install> {
-        let mut install = self
-            .values
-            .as_deref()
-            .map_or_else(|| Ok(Install::default()), |file| read(file, Install::from_yaml))?;
+        let mut install = self.values.as_deref().map_or_else(|| Ok(Install::default()), read_values)?;
         install.namespace = self.namespace.clone().filter(|namespace| !namespace.is_empty());
         install.webhook_address.clone_from(&self.webhook_address);
         install.samples = self.samples.as_deref().map(read_manifests).transpose()?.unwrap_or_default();
@@ -152,33 +150,4 @@ impl ManifestFlags {
             maintainers: self.maintainer.iter().map(maintainer).collect(),
         }
     }
-}
-
-fn read<T>(file: &Path, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
-    let text = fs::read_to_string(file).map_err(Error::from);
-    text.and_then(|text| parse(&text)).map_err(|error| error.context(file.display()))
-}
-
-/// The objects in a YAML or JSON file, or in those of a folder by name, as `kubectl apply -f` has it.
-pub fn read_manifests(path: &Path) -> Result<Vec<Value>> {
-    let mut files = vec![path.to_owned()];
-    if path.is_dir() {
-        files = fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<Result<_>>()?;
-        files.retain(|file| {
-            file.extension().is_some_and(|end| ["yaml", "yml", "json"].iter().any(|known| end == *known))
-        });
-        files.sort();
-    }
-    let mut objects = Vec::new();
-    for file in files {
-        for document in
-            read(&file, |text| serde_saphyr::from_multiple::<Value>(text).map_err(Error::invalid))?
-        {
-            match &document["items"] {
-                Value::Array(items) if document["kind"] == "List" => objects.extend(items.iter().cloned()),
-                _ => objects.extend(Some(document).filter(|document| !document.is_null())),
-            }
-        }
-    }
-    Ok(objects)
 }

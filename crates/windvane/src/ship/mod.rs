@@ -20,6 +20,7 @@ mod kustomize;
 mod manifests;
 mod olm;
 mod rbac;
+mod read;
 mod reference;
 mod rollout;
 mod usage;
@@ -33,9 +34,9 @@ use serde_json::Value;
 
 pub(crate) use blueprint::Definition;
 pub(crate) use command::ManifestFlags;
-pub use command::read_manifests;
 pub use install::{Install, Part, blank_as_empty};
 pub use manifests::Manifests;
+pub use read::{read_documents, read_manifests, read_values};
 pub use usage::page as usage_page;
 
 use crate::Result;

@@ -120,7 +120,7 @@ async fn a_leader_that_is_cut_off_stops_before_the_standby_starts_and_can_lead_a
 
     cluster.apply(widget("w", "")).await;
     cluster.ready::<Widget>("w").await;
-    first.link().mend();
+    first.link().heal();
     second.stop().await;
     first.has_passed::<Widget>("w", 1).await;
     // Had it acted on the cache that it had while cut off, it would have written the status again.

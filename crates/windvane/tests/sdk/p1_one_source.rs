@@ -87,9 +87,7 @@ async fn rules_defaults_and_columns_are_in_force_at_the_server() {
         &cluster.unique("raw"),
         ShelfSpec { slots: 1, reserved_slots: 0, wood: "oak".into(), drawer },
     );
-    let unfinished =
-        Api::<Shelf>::all(cluster.client()).create(&Default::default(), &unfinished).await.unwrap();
-    assert_eq!(unfinished.spec.drawer.unwrap().finish, None);
+    assert_eq!(cluster.apply(unfinished).await.spec.drawer.unwrap().finish, None);
     let schema = json!(Shelf::crd().spec.versions[0].schema);
     assert_eq!(schema["openAPIV3Schema"]["description"], "Somewhere to keep things.");
 }

@@ -22,6 +22,7 @@ fn by_mode() -> impl Fn() -> Operator + Send + Sync {
             "wait" => Ok(Next::wait("for a sign")),
             "fail" => Err(Error::failed("no luck")),
             "invalid" => Err(Error::invalid("no sense").with_reason("Nonsense")),
+            "stuck" => Err(Error::stuck("no room", Duration::from_secs(600))),
             "panic" => panic!("the sky fell"),
             "hang" => std::future::pending().await,
             "overflow" => Ok(Next::Done).inspect(|_| cx.status(|status| status.count = 101)),
@@ -200,16 +201,24 @@ async fn more_hung_objects_than_may_run_at_once_hold_up_nobody() {
 #[tokio::test]
 async fn the_context_may_be_used_while_the_status_is_being_changed() {
     let (cluster, _operator) = start(script!(Maps, |widget, cx| {
-        cx.status(|_| cx.condition("Inner", true, "Fine", ""));
+        cx.status(|_| cx.condition("Inner", None, "Fine", ""));
         if widget.spec.mode == "nested" {
             cx.status(|_| cx.status(|_| ()));
         }
         Ok(Next::Done)
     }))
     .await;
-    cluster.condition::<Widget>("w", "Inner", "Fine").await;
+    assert!(conditions(&cluster.ready("w").await).contains(&"Inner=Unknown/Fine".into()));
     respec(&cluster, json!({"mode": "nested"})).await;
     assert!(cluster.condition::<Widget>("w", "Reconciling", "Panicked").await.contains("inside `cx.status`"));
+}
+
+#[tokio::test]
+async fn being_stuck_is_a_wait_that_warns() {
+    let (cluster, _operator) = start(by_mode()).await;
+    respec(&cluster, json!({"mode": "stuck"})).await;
+    assert_eq!(cluster.condition::<Widget>("w", "Reconciling", "Stuck").await, "no room");
+    assert_eq!(cluster.event("Stuck").await.type_.unwrap(), "Warning");
 }
 
 #[tokio::test]

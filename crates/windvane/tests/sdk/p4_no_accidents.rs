@@ -108,7 +108,7 @@ async fn a_pass_on_a_lagging_cache_destroys_nothing_that_is_wanted_again() {
             operator.passes::<Widget>("w").iter().any(|ending| matches!(ending, Ending::Failed { .. }))
         };
         cluster.eventually("the stale pass to fail", has_failed).await;
-        operator.link().mend();
+        operator.link().heal();
         cluster.ready::<Widget>("w").await;
         assert_eq!(cluster.exists::<ConfigMap>("precious").await.uid(), uid, "{way} {revive}");
     }

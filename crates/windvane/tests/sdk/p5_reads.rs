@@ -101,7 +101,7 @@ async fn a_read_is_never_older_than_our_own_write_however_the_watches_lag() {
     gate.open();
     assert_eq!(cluster.ready::<Widget>("w").await.status.unwrap().count, 6);
 
-    operator.link().mend();
+    operator.link().heal();
     nudge(&cluster, &operator).await;
     assert!(operator.passes::<Widget>("w").iter().all(|ending| matches!(ending, Ending::Next(_))));
 }

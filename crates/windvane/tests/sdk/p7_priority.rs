@@ -106,7 +106,7 @@ async fn edits_reach_their_children_before_those_are_listed_and_still_take_turns
     }
     assert!(!link.requests().iter().any(|request| request.path.ends_with("/idle")));
 
-    link.mend();
+    link.heal();
     gate.reached(&cluster).await;
     cluster.apply(config_map("time", "passes")).await;
     assert_eq!(gate.arrivals.get(), 1);

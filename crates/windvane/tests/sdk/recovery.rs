@@ -92,7 +92,7 @@ async fn an_unreachable_server_is_one_line_for_all_the_watches() {
     operator.link().cut();
     operator.logged("cannot reach the API server at https://127.0.0.1:").await;
     respec(&cluster, json!({"mode": "meanwhile"})).await;
-    operator.link().mend();
+    operator.link().heal();
     cluster.until::<ConfigMap>("child", |map| value(map) == "meanwhile").await;
     operator.logged("mended").await;
     assert_eq!(errors(&operator).len(), 1);
