@@ -11,12 +11,12 @@ use rcgen::{
 };
 use rustls::{
     ClientConfig, RootCertStore, ServerConfig,
-    client::{WebPkiServerVerifier, danger::ServerCertVerifier},
+    client::{verify_server_cert_signed_by_trust_anchor, verify_server_name},
     crypto::CryptoProvider,
     pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
-    server::{WebPkiClientVerifier, danger::ClientCertVerifier},
+    server::{ParsedCertificate, WebPkiClientVerifier, danger::ClientCertVerifier},
 };
-use windvane::{Credentials, Error, Result, jiff::Timestamp, prelude::Secret};
+use windvane::{Context, Credentials, Error, Key, Result, access::Owns, jiff::Timestamp, prelude::Secret};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 /// So a database goes on for at least half a year with no operator.
@@ -69,6 +69,20 @@ impl Authority {
         let key = new_key()?;
         let certificate = lasting(authority_params(self.name), now, AUTHORITY_LIFE).self_signed(&key)?;
         Ok([certificate.pem().into(), key.serialize_pem().into()])
+    }
+
+    /// [Renews](Self::renew) the identity that a child Secret has under a prefix. The caller applies that Secret.
+    pub async fn keep(
+        &self,
+        cx: &Context<impl Owns<Secret>>,
+        credentials: &Credentials,
+        secret: impl Into<Key>,
+        prefix: &str,
+        subject: &Subject<'_>,
+    ) -> Result<Identity> {
+        let current =
+            cx.child::<Secret>(secret).await?.and_then(|secret| Identity::from_secret(&secret, prefix));
+        self.renew(credentials, current, subject, cx.now())
     }
 
     /// `current` if it is still good for `subject`, or else a new one.
@@ -160,13 +174,17 @@ impl Identity {
             .map(|on| UnixTime::since_unix_epoch(now.as_duration().unsigned_abs() + on));
         // This compares the key with the certificate.
         self.client()?;
+        let (certificate, doorman) = (self.der()?, self.doorman()?);
         for time in [now, later] {
-            self.doorman()?.verify_client_cert(&self.der()?, &[], time)?;
+            doorman.verify_client_cert(&certificate, &[], time)?;
         }
-        let visitor = WebPkiServerVerifier::builder_with_provider(self.roots()?, provider()).build()?;
+        let parsed = ParsedCertificate::try_from(&certificate)?;
+        if !subject.hosts.is_empty() {
+            let algorithms = provider().signature_verification_algorithms.all;
+            verify_server_cert_signed_by_trust_anchor(&parsed, &*self.roots()?, &[], later, algorithms)?;
+        }
         for host in subject.hosts {
-            let host = ServerName::try_from(host.replace('*', "any"))?;
-            visitor.verify_server_cert(&self.der()?, &[], &host, &[], later)?;
+            verify_server_name(&parsed, &ServerName::try_from(host.replace('*', "any"))?)?;
         }
         Ok(())
     }

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use windvane::{WritesStatus, access::Owns, prelude::*};
+use windvane::{Object, WritesStatus, access::Owns, k8s_openapi::api::core::v1::PodSpec, prelude::*};
 
 use crate::volume::Storage;
 
@@ -52,6 +52,23 @@ impl<S: Copy + Ord> Holdings<S> {
         claim: impl Fn(S) -> PersistentVolumeClaim,
         pod: impl Fn(S) -> Result<Pod>,
     ) -> Result<()> {
+        let Seating { errors, missized } = self.seat(cx, seats, storage, claim, |seat| Some(pod(seat))).await;
+        match missized {
+            Some(why) => cx.condition(SIZED, false, "SizeRefused", why),
+            None => cx.remove_condition(SIZED),
+        }
+        errors.into_iter().min_by_key(|error| error.reason() != "Conflict").map_or(Ok(()), Err)
+    }
+
+    /// The same, for a caller that reports by itself. A seat for which `pod` has none gets only its claim.
+    pub async fn seat(
+        &self,
+        cx: &Context<impl Owns<Pod> + Owns<PersistentVolumeClaim>>,
+        seats: impl IntoIterator<Item = S>,
+        storage: Option<&Storage>,
+        claim: impl Fn(S) -> PersistentVolumeClaim,
+        pod: impl Fn(S) -> Option<Result<Pod>>,
+    ) -> Seating {
         let (asked, storage) = (storage, storage.map(|asked| asked.no_less_than(self.claims.values())));
         let larger = storage.as_ref().filter(|storage| Some(&storage.size) != asked.map(|asked| &asked.size));
         let mut missized =
@@ -63,17 +80,47 @@ impl<S: Copy + Ord> Holdings<S> {
                     missized =
                         storage.provide(cx, claim(seat), self.claims.get(&seat)).await?.or(missized.take());
                 }
-                if !self.pods.contains_key(&seat) {
-                    cx.apply(pod(seat)?).await?;
+                if !self.pods.contains_key(&seat)
+                    && let Some(pod) = pod(seat)
+                {
+                    cx.apply(pod?).await?;
                 }
                 Ok::<_, Error>(())
             };
             errors.extend(provide.await.err());
         }
-        match missized {
-            Some(why) => cx.condition(SIZED, false, "SizeRefused", why),
-            None => cx.remove_condition(SIZED),
-        }
-        errors.into_iter().min_by_key(|error| error.reason() != "Conflict").map_or(Ok(()), Err)
+        Seating { errors, missized }
     }
+}
+
+/// What has gone wrong in giving seats their pods and claims.
+pub struct Seating {
+    /// For each seat that lacks one.
+    pub errors: Vec<Error>,
+    /// Why the volumes do not have the size that is asked for.
+    pub missized: Option<String>,
+}
+
+/// A member's name in DNS.
+pub fn host(cluster: &impl Object, member: &str) -> String {
+    names::service_host(&format!("{member}.{}", domain(cluster)), cluster)
+}
+
+/// The Service that leads to the members that are ready, and the one that gives each its name. Each has the ports of
+/// its process.
+pub fn services(cluster: &impl Object, clients: Process, peers: Process) -> [Service; 2] {
+    let mut members = Workload::new(cluster, "").container(peers).headless_service();
+    members.metadata.name = Some(domain(cluster));
+    // Members need each other in order to become ready, and DNS remembers a name that it has missed.
+    members.spec.get_or_insert_default().publish_not_ready_addresses = Some(true);
+    [Workload::new(cluster, "").container(clients).service(), members]
+}
+
+/// Makes a pod answer to [`host`].
+pub fn name(pod: &mut PodSpec, cluster: &impl Object, member: &str) {
+    (pod.hostname, pod.subdomain) = (Some(member.into()), Some(domain(cluster)));
+}
+
+fn domain(cluster: &impl Object) -> String {
+    names::child(&cluster.name_any(), "members")
 }

@@ -8,8 +8,8 @@ use windvane::{
         api::{
             core::v1::{
                 Affinity, ContainerStatus, HTTPGetAction, LocalObjectReference, PodAffinityTerm,
-                PodAntiAffinity, PodCondition, PodSpec, Probe, ResourceRequirements, Toleration,
-                TopologySpreadConstraint, WeightedPodAffinityTerm,
+                PodAntiAffinity, PodCondition, PodSpec, PodTemplateSpec, Probe, ResourceRequirements,
+                Toleration, TopologySpreadConstraint, WeightedPodAffinityTerm,
             },
             policy::v1::{PodDisruptionBudget, PodDisruptionBudgetSpec},
         },
@@ -69,6 +69,13 @@ impl Users {
             None => workload,
         };
         settings.pod(&workload, name)
+    }
+
+    /// The same for a Deployment's pods.
+    pub fn template(&self, workload: Workload, settings: &PodSettings) -> PodTemplateSpec {
+        let Pod { mut metadata, spec, .. } = self.pod(workload, "", settings);
+        metadata.name = None;
+        PodTemplateSpec { metadata: Some(metadata), spec }
     }
 }
 
@@ -139,6 +146,12 @@ pub fn budget(name: &str, labels: BTreeMap<String, String>, least: impl Into<i32
     PodDisruptionBudget { metadata: build::metadata(name), spec: Some(spec), status: None }
 }
 
+/// Why the API server takes none of a Deployment's pods, if so.
+pub fn refusal(deployment: &Deployment) -> Option<String> {
+    let conditions = deployment.status.as_ref()?.conditions.as_ref()?;
+    conditions.iter().find(|condition| condition.type_ == "ReplicaFailure")?.message.clone()
+}
+
 /// Reads a pod's status.
 pub trait PodReading {
     /// Its address, while it has one of its own.
@@ -155,6 +168,9 @@ pub trait PodReading {
 
     /// Since when it has been ready, or has not.
     fn readiness_since(&self) -> Timestamp;
+
+    /// Whether it has been unready for more than `patience` seconds since `earliest`, and is not just ending.
+    fn is_overdue(&self, earliest: Timestamp, now: Timestamp, patience: u32) -> bool;
 
     /// Why it does not run, if Kubernetes says so.
     fn obstacle(&self) -> Option<String>;
@@ -183,6 +199,12 @@ impl PodReading for Pod {
     fn readiness_since(&self) -> Timestamp {
         let changed = condition(self, "Ready").and_then(|ready| ready.last_transition_time.clone());
         changed.or(self.creation_timestamp()).map_or(Timestamp::MAX, |time| time.0)
+    }
+
+    fn is_overdue(&self, earliest: Timestamp, now: Timestamp, patience: u32) -> bool {
+        let is_in_grace = self.metadata.deletion_timestamp.as_ref().is_some_and(|end| now < end.0);
+        let waited = now.as_second() - self.readiness_since().max(earliest).as_second();
+        !self.is_ready() && !is_in_grace && waited > patience.into()
     }
 
     fn obstacle(&self) -> Option<String> {

@@ -1,38 +1,5 @@
-//! An operator that keeps a ConfigMap of the same name and data for each `MyCustomConfigMap`.
+//! The operator's program.
 
-use std::collections::BTreeMap;
-
-use windvane::prelude::*;
-
-/// Keeps a ConfigMap of the same name, with exactly this data.
-#[windvane::resource(group = "demo.windvane.dev", version = "v1beta1", shortname = "mccm")]
-struct MyCustomConfigMapSpec {
-    /// The ConfigMap's data. Keys are made of letters, digits, `-`, `_` and `.`, and all of it may
-    /// take 1 MiB.
-    #[serde(default)]
-    data: BTreeMap<String, String>,
+fn main() -> std::process::ExitCode {
+    custom_config_map::operator().main()
 }
-
-struct ConfigMaps;
-
-#[windvane::reconciler(owns(ConfigMap))]
-impl Reconciler for ConfigMaps {
-    type Resource = MyCustomConfigMap;
-
-    async fn reconcile(&self, custom: &MyCustomConfigMap, cx: &Context<Self>) -> Result<Next> {
-        let config_map = build::config_map(&custom.name_any(), &custom.spec.data);
-        cx.apply(config_map).exclusive(["data"]).exclusive(["binaryData"]).await?;
-        Ok(Next::Done)
-    }
-}
-
-fn operator() -> Operator {
-    Operator::new("custom-config-map").control(ConfigMaps)
-}
-
-fn main() -> ExitCode {
-    operator().main()
-}
-
-#[cfg(test)]
-mod tests;

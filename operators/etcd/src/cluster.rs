@@ -109,17 +109,10 @@ impl Reconciler for Clusters {
             Step::Done => Next::After(NOW_AND_THEN),
             Step::Defragment(_) if seen.view.alarms.is_empty() && cluster.is_ready() => Next::After(SOON),
             Step::Stuck(impasse) => {
-                let (reason, ready) = (
-                    explain(impasse).0,
-                    cluster.status.as_ref().and_then(|status| status.condition("Ready")),
-                );
-                if ready.is_none_or(|ready| ready.reason != reason) {
-                    cx.warning(reason, &message);
-                }
-                // Not stalled, since what ends it may be nothing that a watch sees.
-                return Err(Error::poll(message, NOW_AND_THEN / 2).with_reason(reason));
+                return Err(Error::stuck(message, NOW_AND_THEN / 2).with_reason(explain(impasse).0));
             }
             Step::Wait(Awaited::ToCatchUp(_)) => Next::poll(message, SOON / 2),
+            Step::Wait(Awaited::ToStart(_)) if is_busy => Next::poll(message, SOON / 2),
             Step::Wait(_) => Next::poll(message, if is_busy { SOON } else { NOW_AND_THEN / 4 }),
             _ => Next::poll(message, AT_ONCE),
         })

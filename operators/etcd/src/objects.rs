@@ -8,7 +8,11 @@ use etcd_api::EtcdCluster;
 use windvane::{
     k8s_openapi::api::policy::v1::PodDisruptionBudget, kube::core::ObjectMeta, prelude::*, serde_json::json,
 };
-use windvane_stateful::{agent::Flags, members::Labels, pods};
+use windvane_stateful::{
+    agent::Flags,
+    members::{self, Labels},
+    pods,
+};
 
 use crate::{
     agent::protocol::{CLIENT_PORT, DATA_FOLDER, PEER_PORT, PROBE_PORT, TLS_FOLDER},
@@ -44,22 +48,16 @@ impl Objects<'_> {
     }
 
     pub fn member_host(&self, seat: Seat) -> String {
-        names::service_host(&format!("{}.{}", self.member(seat), self.name("members")), self.cluster)
+        members::host(self.cluster, &self.member(seat))
     }
 
     pub fn peer_url(&self, seat: Seat) -> String {
         format!("https://{}:{PEER_PORT}", self.member_host(seat))
     }
 
-    /// The one that leads to the members that serve, and the one that gives each its name.
     pub fn services(&self) -> [Service; 2] {
         let clients = Process::new("etcd", "").port("client", CLIENT_PORT);
-        let mut members =
-            self.workload().container(clients.clone().port("peer", PEER_PORT)).headless_service();
-        members.metadata.name = Some(self.name("members"));
-        // They need each other in order to become ready.
-        members.spec.get_or_insert_default().publish_not_ready_addresses = Some(true);
-        [self.workload().container(clients).service(), members]
+        members::services(self.cluster, clients.clone(), clients.port("peer", PEER_PORT))
     }
 
     /// A drain may take one member, and only while all are there.
@@ -108,7 +106,7 @@ impl Objects<'_> {
             .mount_secret(TLS_FOLDER, &self.name("tls"));
         let flags = self.flags.with_agent(spec.agent_image.as_ref());
         let workload = flags.inject(self.workload(), etcd, &args)?.pod(|pod| {
-            (pod.hostname, pod.subdomain) = (Some(name.clone()), Some(self.name("members")));
+            members::name(pod, self.cluster, &name);
             pods::set_resources(pod, spec.resources.as_ref());
         });
         let mut pod = flags.users.pod(workload, &name, &spec.pods.clone().unwrap_or_default());

@@ -58,19 +58,15 @@ fn place(held: &Holdings, seat: Seat, objects: &Objects, heritage: &Heritage, no
     let volume = claim.map_or(Volume::Absent, |claim| Volume::of(claim, &heritage.storage));
     // After an outage of all, the last to come back has as long as if it alone had gone.
     let ready = held.pods.values().filter(|pod| pod.is_ready()).map(Pod::readiness_since).min();
-    let patience = i64::from(objects.cluster.spec.replace_after_seconds);
-    let pod = held.pods.get(&seat).map(|pod| {
-        let since = pod.readiness_since().max(ready.unwrap_or(now));
-        let is_in_grace = pod.metadata.deletion_timestamp.as_ref().is_some_and(|end| now < end.0);
-        plan::Pod {
-            is_outdated: objects.is_outdated(pod, heritage, claim),
-            is_ready: pod.is_ready(),
-            is_running: pod.is_running(),
-            is_unschedulable: pod.is_unschedulable(),
-            is_ending: pod.is_deleted(),
-            has_finished: pod.has_finished(),
-            is_overdue: !pod.is_ready() && !is_in_grace && now.as_second() - since.as_second() > patience,
-        }
+    let patience = objects.cluster.spec.replace_after_seconds;
+    let pod = held.pods.get(&seat).map(|pod| plan::Pod {
+        is_outdated: objects.is_outdated(pod, heritage, claim),
+        is_ready: pod.is_ready(),
+        is_running: pod.is_running(),
+        is_unschedulable: pod.is_unschedulable(),
+        is_ending: pod.is_deleted(),
+        has_finished: pod.has_finished(),
+        is_overdue: pod.is_overdue(ready.unwrap_or(now), now, patience),
     });
     Place { volume, pod, ..Place::default() }
 }

@@ -50,7 +50,7 @@ impl Reporter<'_> {
         {
             let note = format!(
                 "from {}, at revision {}; it goes on from {}",
-                origin.from, origin.revision, origin.resumed_at
+                origin.from, origin.revision, origin.resumed_revision
             );
             if recorded == 0 { cx.event("Restored", note) } else { cx.warning("Recovered", note) }
         }

@@ -36,25 +36,16 @@ pub async fn provide(
         .retained_if(cluster.spec.storage.is_retained())
         .in_use(has_data)
         .await?;
-    let renew = |authority: Authority, held: &Option<Secret>, prefix, subject| {
-        let current = held.as_ref().and_then(|secret| Identity::from_secret(secret, prefix));
-        authority.renew(&credentials, current, &subject, now)
-    };
 
     let members = flags.member_hosts(&objects.name("members"), cluster);
     let all = [&members[..], &flags.hosts(&objects.name(""), cluster), &["localhost".into()]].concat();
-    let held = cx.child::<Secret>(objects.name("tls")).await?;
-    let server = renew(CLIENTS, &held, "", Subject { name: "server", group: None, hosts: &all })?;
-    let peer = renew(PEERS, &held, PEER, Subject { name: "peer", group: None, hosts: &members })?;
-    cx.apply(build::secret(&objects.name("tls"), server.entries("").chain(peer.entries(PEER)))).await?;
+    let (tls, subject) = (&objects.name("tls"), |name, hosts| Subject { name, group: None, hosts });
+    let server = CLIENTS.keep(cx, &credentials, tls, "", &subject("server", &all)).await?;
+    let peer = PEERS.keep(cx, &credentials, tls, PEER, &subject("peer", &members)).await?;
+    cx.apply(build::secret(tls, server.entries("").chain(peer.entries(PEER)))).await?;
 
     let (name, host) = (objects.name("binding"), objects.host());
-    let client = renew(
-        CLIENTS,
-        &cx.child::<Secret>(&name).await?,
-        "",
-        Subject { name: ADMIN, group: None, hosts: &[] },
-    )?;
+    let client = CLIENTS.keep(cx, &credentials, &name, "", &subject(ADMIN, &[])).await?;
     let facts = [
         ("uri", format!("https://{host}:{CLIENT_PORT}")),
         ("host", host),

@@ -55,17 +55,11 @@ impl Opened {
         let secret = |name: String| async move {
             cx.require::<Secret>((cx.own_namespace(), &*name)).await.map(Credentials::from)
         };
-        let passphrase = secret(vault.passphrase_secret.clone())
-            .await?
-            .text("passphrase")?
-            .trim_end_matches(['\r', '\n'])
+        let (name, passphrase) = (&vault.passphrase_secret, secret(vault.passphrase_secret.clone()).await?);
+        let passphrase = passphrase
+            .line("passphrase")
+            .map_err(|error| error.context(format_args!("Secret {name}")))?
             .to_owned();
-        if passphrase.is_empty() {
-            return Err(Error::invalid(format_args!(
-                "the passphrase in Secret {} is empty",
-                vault.passphrase_secret
-            )));
-        }
         Ok(Self { store: vault.location.open_with_secrets(secret).await?, passphrase })
     }
 
@@ -159,7 +153,35 @@ fn unseal(file: &[u8], passphrase: &str) -> Result<Contents> {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
+    use stateful_rig::stored;
+
     use super::*;
+
+    #[test]
+    fn the_backup_of_every_release_opens() {
+        let (version, snapshot) = ("1.34.3".parse().unwrap(), "a.db".to_owned());
+        if let Some(folder) = stored::to_record() {
+            let keys = keys::generate(windvane::jiff::Timestamp::now())
+                .unwrap()
+                .map(|key| String::from_utf8(key).unwrap());
+            let contents =
+                Contents { version, network: Network::default(), snapshot: snapshot.clone(), keys };
+            fs::write(folder.join("backup.json"), seal(&contents, "not a secret").unwrap()).unwrap();
+        }
+        for folder in stored::releases() {
+            let opened = unseal(&fs::read(folder.join("backup.json")).unwrap(), "not a secret").unwrap();
+            assert_eq!(
+                (opened.version, &opened.network, &opened.snapshot),
+                (version, &Network::default(), &snapshot)
+            );
+            for (name, key) in keys::ALL.iter().zip(opened.keys) {
+                assert_eq!(key.contains("CERTIFICATE"), name.ends_with(".crt"), "{name}");
+                assert_eq!(key.starts_with("-----BEGIN"), *name != keys::ENCRYPTION, "{name}");
+            }
+        }
+    }
 
     #[test]
     fn only_its_passphrase_opens_a_backup() {

@@ -171,25 +171,14 @@ async fn provide(
     for budget in objects.budgets() {
         complaints.absorb(cx.apply(budget).await);
     }
-    let (asked, runs) = (&objects.wanted.storage, objects.wanted.wish.instances > 0);
-    let storage = asked.no_less_than(held.claims.values());
-    if storage.size != asked.size {
-        complaints.add("SizeRefused", format_args!("the volumes have {}, and cannot shrink", storage.size));
-    }
-    for seat in seats {
-        let claim = held.claims.get(&seat);
-        // It goes only once its pod has.
-        if claim.is_some_and(|claim| claim.is_deleted()) {
-            continue;
-        }
-        let Some(refusal) = complaints.absorb(storage.provide(cx, objects.claim(seat), claim).await) else {
-            continue;
-        };
-        refusal.into_iter().for_each(|why| complaints.add("SizeRefused", why));
-        if runs && !held.pods.contains_key(&seat) {
-            complaints.absorb(
-                async { cx.apply(objects.pod(seat, origin, &mut Complaints::default())?).await }.await,
-            );
-        }
-    }
+    // A claim that is being deleted goes only once its pod has.
+    let seats = Vec::from_iter(
+        seats.into_iter().filter(|seat| !held.claims.get(seat).is_some_and(|claim| claim.is_deleted())),
+    );
+    let pod = |seat| {
+        (objects.wanted.wish.instances > 0).then(|| objects.pod(seat, origin, &mut Complaints::default()))
+    };
+    let seating = held.seat(cx, seats, Some(&objects.wanted.storage), |seat| objects.claim(seat), pod).await;
+    seating.missized.into_iter().for_each(|why| complaints.add("SizeRefused", why));
+    seating.errors.into_iter().for_each(|error| complaints.add(error.reason(), &error));
 }

@@ -66,3 +66,13 @@ impl Kept {
 fn name(cluster: &Postgresql) -> String {
     objects::own_name(&cluster.name_any(), "ledger")
 }
+
+#[cfg(test)]
+#[test]
+fn the_record_of_every_release_is_read() {
+    use stateful_rig::stored;
+
+    for folder in stored::releases() {
+        assert!(stored::decode_whole::<Record>(&stored::read(folder.join(KEY))).ledger.is_some());
+    }
+}

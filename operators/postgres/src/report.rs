@@ -73,7 +73,7 @@ impl Findings {
     ) -> Result<Next> {
         let ready = match &ending {
             Err(error) if error.is_outdated() => return ending,
-            Ok(Next::Wait { reason, .. }) => (false, "Waiting".to_owned(), reason.clone()),
+            Ok(Next::Wait { message, .. }) => (false, "Waiting".to_owned(), message.clone()),
             Ok(_) => (true, "Reconciled".to_owned(), String::new()),
             Err(error) => (false, error.reason().to_owned(), error.to_string()),
         };
@@ -187,7 +187,7 @@ impl Reporter<'_> {
         let delay = if let Next::Wait { poll: Some(delay), .. } = next { delay } else { NOW_AND_THEN };
         if leader.is_none()
             && findings.is_founded
-            && let Next::Wait { reason, .. } = next
+            && let Next::Wait { message: reason, .. } = next
         {
             message = format!("{reason}; {message}");
         }

@@ -66,12 +66,7 @@ impl Reconciler for Clusters {
         let step = plan::next(wish, &seen.view);
         let (notice, message) = reporter.describe(&step);
         if let (Step::Stuck(_), Notice::Warning(reason)) = (&step, &notice) {
-            let ready = cluster.status.as_ref().and_then(|status| status.condition("Ready"));
-            if ready.is_none_or(|ready| ready.reason != *reason) {
-                cx.warning(reason, &message);
-            }
-            // Not stalled, since what ends it may be nothing that a watch sees.
-            return Err(Error::poll(message, NOW_AND_THEN / 2).with_reason(*reason));
+            return Err(Error::stuck(message, NOW_AND_THEN / 2).with_reason(*reason));
         }
         if let (Step::Move(_), Some((when, why))) = (&step, &seen.setback)
             && (cx.now().as_second() - when).unsigned_abs() < NOW_AND_THEN.as_secs()

@@ -13,7 +13,11 @@ use windvane::{
     prelude::*,
     serde_json::json,
 };
-use windvane_stateful::{agent::Flags, members::Labels, pods, volume};
+use windvane_stateful::{
+    agent::Flags,
+    members::{self, Labels},
+    pods, volume,
+};
 
 use crate::{
     agent::config::{BUS_PORT, DATA_FOLDER, PORT, PROBE_PORT, RUN_FOLDER, SECRET_FOLDER},
@@ -55,7 +59,7 @@ impl Objects<'_> {
     }
 
     pub fn member_host(&self, seat: Seat) -> String {
-        names::service_host(&format!("{}.{}", self.member(seat), self.name("members")), self.cluster)
+        members::host(self.cluster, &self.member(seat))
     }
 
     pub fn seat_at(&self, host: &str) -> Option<Seat> {
@@ -63,14 +67,9 @@ impl Objects<'_> {
         Some(Seat { number: parts.next()??, shard: parts.next()?? })
     }
 
-    /// The one that clients begin with, and the one that gives each member its name.
     pub fn services(&self) -> [Service; 2] {
-        let workload = self.workload().container(Process::new("valkey", "").port("valkey", PORT));
-        let mut members = workload.headless_service();
-        members.metadata.name = Some(self.name("members"));
-        // Clients are sent to a new primary at once, and must not find its name cached as missing.
-        members.spec.get_or_insert_default().publish_not_ready_addresses = Some(true);
-        [workload.service(), members]
+        let ports = Process::new("valkey", "").port("valkey", PORT);
+        members::services(self.cluster, ports.clone(), ports)
     }
 
     /// A drain may take one member, and only while all are there.
@@ -106,7 +105,7 @@ impl Objects<'_> {
         let flags = self.flags.with_agent(spec.agent_image.as_ref());
         let args = Vec::from_iter(args.iter().map(String::as_str));
         let workload = flags.inject(self.workload(), valkey, &args)?.pod(|pod| {
-            (pod.hostname, pod.subdomain) = (Some(name.clone()), Some(self.name("members")));
+            members::name(pod, self.cluster, &name);
             pods::set_resources(pod, spec.resources.as_ref());
             // Valkey says there which setting it refuses.
             pod.containers[0].termination_message_policy = Some("FallbackToLogsOnError".into());

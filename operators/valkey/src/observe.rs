@@ -50,21 +50,17 @@ fn place(held: &Holdings, seat: Seat, objects: &Objects, now: Timestamp, last_re
     let claim = held.claims.get(&seat).zip(storage);
 
     let seconds = |since: Timestamp| u64::try_from(now.as_second() - since.as_second()).unwrap_or(0);
-    let pod = held.pods.get(&seat).map(|pod| {
-        let is_in_grace = pod.metadata.deletion_timestamp.as_ref().is_some_and(|end| now < end.0);
-        let waited = seconds(pod.readiness_since().max(last_return));
-        plan::Pod {
-            address: pod.address(),
-            host: pod.spec.as_ref().and_then(|spec| spec.node_name.clone()).unwrap_or_default(),
-            is_outdated: objects.is_outdated(pod),
-            is_running: pod.is_running(),
-            is_unschedulable: pod.is_unschedulable(),
-            is_ending: pod.is_deleted(),
-            has_finished: pod.has_finished(),
-            has_crashed: pod.last_words().is_some(),
-            unready_for: (!pod.is_ready()).then(|| seconds(pod.readiness_since())),
-            is_overdue: !pod.is_ready() && !is_in_grace && waited > spec.replace_after_seconds.into(),
-        }
+    let pod = held.pods.get(&seat).map(|pod| plan::Pod {
+        address: pod.address(),
+        host: pod.spec.as_ref().and_then(|spec| spec.node_name.clone()).unwrap_or_default(),
+        is_outdated: objects.is_outdated(pod),
+        is_running: pod.is_running(),
+        is_unschedulable: pod.is_unschedulable(),
+        is_ending: pod.is_deleted(),
+        has_finished: pod.has_finished(),
+        has_crashed: pod.last_words().is_some(),
+        unready_for: (!pod.is_ready()).then(|| seconds(pod.readiness_since())),
+        is_overdue: pod.is_overdue(last_return, now, spec.replace_after_seconds),
     });
     let volume = claim.map_or(Volume::Absent, |(claim, storage)| Volume::of(claim, &storage));
     Place { volume, pod, ..Place::default() }

@@ -7,7 +7,7 @@ use rustls::ClientConfig;
 use windvane::prelude::*;
 use windvane_stateful::{
     binding::Binding,
-    certificates::{Authority, Identity, Subject},
+    certificates::{Authority, Subject},
     volume::Storage,
 };
 
@@ -34,22 +34,18 @@ pub async fn provide(cx: &Cx, objects: &Objects<'_>, is_in_use: bool) -> Result<
         .retained_if(cluster.spec.storage.as_ref().is_some_and(Storage::is_retained))
         .in_use(is_in_use)
         .await?;
-    // `echo … | base64` leaves a line's end on it.
-    let read = |key| match credentials.text(key)?.trim_end_matches(['\r', '\n']) {
-        "" => Err(Error::invalid(format_args!("{key} is empty in Secret {}", objects.name("credentials")))),
-        password => Ok(password.to_owned()),
+    let read = |key| {
+        credentials
+            .line(key)
+            .map(str::to_owned)
+            .map_err(|error| error.context(format_args!("Secret {}", objects.name("credentials"))))
     };
     let (password, admin_password) = (read(PASSWORD)?, read(ADMIN_PASSWORD)?);
 
     let members = flags.member_hosts(&objects.name("members"), cluster);
     let hosts = [members, flags.hosts(&objects.name(""), cluster), vec!["localhost".into()]].concat();
-    let held = cx.child::<Secret>(objects.name("members")).await?;
-    let identity = AUTHORITY.renew(
-        &credentials,
-        held.and_then(|secret| Identity::from_secret(&secret, "")),
-        &Subject { name: "member", group: None, hosts: &hosts },
-        now,
-    )?;
+    let subject = Subject { name: "member", group: None, hosts: &hosts };
+    let identity = AUTHORITY.keep(cx, &credentials, objects.name("members"), "", &subject).await?;
     let passwords = [(PASSWORD.into(), password.clone()), (ADMIN_PASSWORD.into(), admin_password.clone())];
     cx.apply(build::secret(&objects.name("members"), identity.entries("").chain(passwords))).await?;
 

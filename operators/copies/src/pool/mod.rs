@@ -12,7 +12,7 @@ use windvane::prelude::*;
 use windvane_stateful::{
     agent::Flags,
     certificates::{Identity, Subject},
-    pods::PodReading,
+    pods::{PodReading, refusal},
     volume::{Storage, WhenDeleted},
 };
 
@@ -122,9 +122,7 @@ impl Pools {
         match newest.and_then(|pod| pod.address()).filter(|_| deployment.is_ready() && hostname.is_some()) {
             Some(address) => Ok(Agent { address, identity, shortfall }),
             None => {
-                let mut conditions = deployment.status.into_iter().flat_map(|it| it.conditions).flatten();
-                let refusal = conditions.find(|it| it.type_ == "ReplicaFailure").and_then(|it| it.message);
-                Err(Error::waiting(match refusal.or(newest.and_then(|pod| pod.obstacle())) {
+                Err(Error::waiting(match refusal(&deployment).or(newest.and_then(|pod| pod.obstacle())) {
                     Some(why) => format!("its agent cannot start: {why}"),
                     None => "its agent is not running yet".to_owned(),
                 }))
@@ -173,10 +171,8 @@ async fn identity(cx: &Cx, objects: &Objects<'_>) -> Result<Identity> {
     let (now, name) = (cx.now(), secret_name(&objects.pool.name_any()));
     let keys = cx.credentials((objects.namespace, &*objects.name("ca")));
     let keys = keys.generate(AUTHORITY.keys, || AUTHORITY.generate(now)).retained().in_use(false).await?;
-    let held = cx.child::<Secret>((objects.namespace, &*name)).await?;
-    let current = held.and_then(|secret| Identity::from_secret(&secret, ""));
     let subject = Subject { name: "pool", group: None, hosts: &[HOST.into()] };
-    let identity = AUTHORITY.renew(&keys, current, &subject, now)?;
+    let identity = AUTHORITY.keep(cx, &keys, (objects.namespace, &*name), "", &subject).await?;
     let secret = Secret { metadata: objects.metadata(&name), ..build::secret(&name, identity.entries("")) };
     cx.apply(secret).retained().await?;
     Ok(identity)

@@ -2,9 +2,7 @@
 
 use copies_api::DataPool;
 use windvane::{
-    k8s_openapi::api::core::v1::{
-        HostPathVolumeSource, PodSpec, PodTemplateSpec, SecurityContext, Volume, VolumeMount,
-    },
+    k8s_openapi::api::core::v1::{HostPathVolumeSource, PodSpec, SecurityContext, Volume, VolumeMount},
     kube::core::ObjectMeta,
     prelude::*,
 };
@@ -70,13 +68,11 @@ impl Objects<'_> {
             });
 
         let mut deployment = workload.deployment();
-        let mut pod = self.flags.users.pod(workload, "", &spec.pods.clone().unwrap_or_default());
-        let wanted = pod.spec.get_or_insert_default();
+        let mut template = self.flags.users.template(workload, &spec.pods.clone().unwrap_or_default());
+        let wanted = template.spec.get_or_insert_default();
         // The pool's file is for root alone.
         wanted.security_context.get_or_insert_default().fs_group = None;
         wanted.node_selector.get_or_insert_default().extend(hostname.map(|it| (HOSTNAME.into(), it.clone())));
-        let template =
-            PodTemplateSpec { metadata: Some(ObjectMeta { name: None, ..pod.metadata }), spec: pod.spec };
         deployment.spec.get_or_insert_default().template = template;
         Ok(Deployment { metadata: self.metadata(&self.name("")), ..deployment })
     }

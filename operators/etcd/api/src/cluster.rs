@@ -149,5 +149,5 @@ pub struct Origin {
     /// The revision of that data. Later writes are not in the cluster.
     pub revision: i64,
     /// The revision at which the cluster went on. It is far higher, so that watchers list afresh.
-    pub resumed_at: i64,
+    pub resumed_revision: i64,
 }

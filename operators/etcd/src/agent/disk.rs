@@ -91,7 +91,19 @@ pub fn sync_tree(path: &Path) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use stateful_rig::stored;
+
     use super::*;
+
+    #[test]
+    fn the_record_of_every_release_is_read() {
+        for folder in stored::releases() {
+            assert_eq!(
+                Disk(folder.clone()).read().unwrap(),
+                stored::decode_whole(&stored::read(folder.join(RECORD)))
+            );
+        }
+    }
 
     #[test]
     fn a_swap_that_is_repeated_keeps_the_restored_data() {

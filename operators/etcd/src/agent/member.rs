@@ -219,10 +219,10 @@ impl Member {
             let file = if snapshot.is_some() { self.disk.staged() } else { self.disk.database() };
             let next = self.disk.next();
             files::remove_folder(&next)?;
-            let (revision, resumed_at) = self.options.restore(&file, snapshot.is_some(), &next).await?;
+            let (revision, resumed_revision) = self.options.restore(&file, snapshot.is_some(), &next).await?;
             disk::sync_tree(&next)?;
             let from = snapshot.unwrap_or(&self.options.name).clone();
-            let origin = Some(Origin { from, revision, resumed_at });
+            let origin = Some(Origin { from, revision, resumed_revision });
             self.record(&mut self.state.lock(), |record| {
                 (record.origin, record.is_restored) = (origin, true)
             })?;

@@ -166,7 +166,7 @@ pub struct HostedClusterStatus {
     /// Where its control plane is.
     pub namespace: Option<String>,
     /// The Secret there whose key `value` is an admin's kubeconfig.
-    pub kubeconfig: Option<String>,
+    pub kubeconfig_secret: Option<String>,
     /// The URL of its API.
     pub endpoint: Option<String>,
     /// The version that all of its control plane has reached.

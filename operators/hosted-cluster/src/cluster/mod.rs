@@ -20,7 +20,7 @@ use windvane::{
     kube::Api,
     prelude::*,
 };
-use windvane_stateful::pods::{PodReading, Users};
+use windvane_stateful::pods::{PodReading, Users, refusal};
 
 use crate::{keys, tenant, vault};
 
@@ -60,7 +60,7 @@ impl Reconciler for Clusters {
         let digests = Issuer { cx, objects, keys, address, machines }.provide().await?;
         cx.status(|status| {
             status.endpoint = address.outer.as_ref().map(observe::Outer::url);
-            status.kubeconfig = address.outer.as_ref().map(|_| objects.kubeconfig());
+            status.kubeconfig_secret = address.outer.as_ref().map(|_| objects.kubeconfig());
         });
         match etcd {
             Some(etcd) => serve(objects, &etcd, address, &digests, machines, cx).await,
@@ -86,6 +86,13 @@ impl Reconciler for Clusters {
             ));
         }
         cx.status(|status| (status.replicas, status.ready_replicas) = (0, 0));
+        // An API server that loses its etcd first takes all its time of grace to stop.
+        for deployment in cx.children::<Deployment>().await? {
+            cx.delete(&deployment).await?;
+        }
+        if !observe::pods(cluster, cx).await?.is_empty() {
+            return Ok(Next::wait("its programs are stopping"));
+        }
         let Some(namespace) = cx.child::<Namespace>(tenant::namespace(&name)).await? else {
             return Ok(Next::Done);
         };
@@ -198,15 +205,14 @@ async fn serve(
             Some(_) => Error::waiting(etcd.why_not_ready()),
         });
     };
-    let endpoints = Credentials::from(cx.require::<Secret>((namespace, &*binding.name)).await?);
+    // The first member answers by its own name before the Service leads to it. To name the others too would
+    // restart the API servers whenever etcd is scaled.
+    let ways = Credentials::from(cx.require::<Secret>((namespace, &*binding.name)).await?);
+    let first = ways.text("endpoints")?.split(',').next().unwrap_or_default();
+    let endpoints = format!("{first},{}", ways.text("uri")?);
     let deployments = <[Deployment; 3]>::from(tokio::try_join!(
-        cx.apply(objects.api_server(
-            versions.api_server,
-            &digests.api_server,
-            &binding.name,
-            endpoints.text("uri")?
-        ))
-        .into_future(),
+        cx.apply(objects.api_server(versions.api_server, &digests.api_server, &binding.name, &endpoints))
+            .into_future(),
         cx.apply(objects.controller_manager(versions.followers, &digests.controller_manager)).into_future(),
         cx.apply(objects.scheduler(versions.followers, &digests.scheduler)).into_future(),
     )?);
@@ -274,7 +280,6 @@ fn is_of(pod: &Pod, program: &str) -> bool {
 }
 
 fn obstacle(deployment: &Deployment, pods: &[Pod]) -> Option<String> {
-    let mut conditions = deployment.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    let refusal = conditions.find(|it| it.type_ == "ReplicaFailure").and_then(|it| it.message.clone());
-    refusal.or_else(|| pods.iter().filter(|pod| is_of(pod, &deployment.name_any())).find_map(Pod::obstacle))
+    refusal(deployment)
+        .or_else(|| pods.iter().filter(|pod| is_of(pod, &deployment.name_any())).find_map(Pod::obstacle))
 }

@@ -9,8 +9,7 @@ use windvane::{
         api::{
             apps::v1::{DeploymentStrategy, RollingUpdateDeployment},
             core::v1::{
-                Container, Lifecycle, LifecycleHandler, PodTemplateSpec, Probe, ServicePort, ServiceSpec,
-                SleepAction,
+                Container, Lifecycle, LifecycleHandler, Probe, ServicePort, ServiceSpec, SleepAction,
             },
             policy::v1::PodDisruptionBudget,
         },
@@ -262,13 +261,13 @@ impl<'a> Objects<'a> {
 
     fn deployment(&self, name: &str, workload: Workload, version: Version, digest: &str) -> Deployment {
         let mut deployment = workload.deployment();
-        let mut pod = self.users.pod(workload, "", &self.cluster.spec.pods.clone().unwrap_or_default());
-        pod.annotations_mut().insert("hosted.windvane.dev/keys".into(), digest.into());
-        pod.labels_mut().insert(VERSION.into(), version.to_string());
-        deployment.metadata = ObjectMeta { labels: pod.metadata.labels.clone(), ..self.metadata(name) };
+        let mut template = self.users.template(workload, &self.cluster.spec.pods.clone().unwrap_or_default());
+        let marks = template.metadata.get_or_insert_default();
+        marks.annotations.get_or_insert_default().insert("hosted.windvane.dev/keys".into(), digest.into());
+        marks.labels.get_or_insert_default().insert(VERSION.into(), version.to_string());
+        deployment.metadata = ObjectMeta { labels: marks.labels.clone(), ..self.metadata(name) };
         let spec = deployment.spec.get_or_insert_default();
-        spec.template =
-            PodTemplateSpec { metadata: Some(ObjectMeta { name: None, ..pod.metadata }), spec: pod.spec };
+        spec.template = template;
         let one_by_one = RollingUpdateDeployment {
             max_surge: Some(IntOrString::Int(1)),
             max_unavailable: Some(IntOrString::Int(0)),

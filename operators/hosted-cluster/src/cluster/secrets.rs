@@ -164,9 +164,7 @@ impl Issuer<'_> {
         authority: Authority,
         subject: Subject<'_>,
     ) -> Result<Identity> {
-        let held = self.cx.child::<Secret>((&*self.objects.namespace, secret)).await?;
-        let current = held.and_then(|secret| Identity::from_secret(&secret, prefix));
-        authority.renew(self.keys, current, &subject, self.cx.now())
+        authority.keep(self.cx, self.keys, (&*self.objects.namespace, secret), prefix, &subject).await
     }
 
     fn key(&self, name: &str) -> Result<(String, String)> {

@@ -121,3 +121,13 @@ pub fn write_private(path: &Path, bytes: impl AsRef<[u8]>) -> Result<File> {
     file.write_all(bytes.as_ref())?;
     Ok(file)
 }
+
+#[cfg(test)]
+#[test]
+fn the_memo_of_every_release_is_read() {
+    use stateful_rig::stored;
+
+    for folder in stored::releases() {
+        assert!(stored::decode_whole::<Memo>(&stored::read(folder.join(MEMO))).standing.is_some());
+    }
+}
