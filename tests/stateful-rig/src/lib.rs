@@ -2,6 +2,9 @@
 
 #![allow(clippy::unwrap_used, reason = "only tests use it")]
 
+mod figures;
+pub mod stored;
+
 use std::{
     collections::BTreeSet,
     ops::Deref,
@@ -11,12 +14,16 @@ use std::{
     },
 };
 
-use tokio::{io::AsyncReadExt, runtime::Runtime};
+pub use figures::{Figures, arguments};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    runtime::Runtime,
+};
 use windvane::{
     Kind, Object,
     kube::{
         self, Api,
-        api::{DynamicObject, LogParams, Patch},
+        api::{AttachParams, DynamicObject, LogParams, Patch},
     },
     prelude::*,
     serde_json::Value,
@@ -173,19 +180,40 @@ impl Lab {
 
     /// Runs a program in a pod. Returns what it has printed, and if it fails, its complaints too.
     pub async fn exec(&self, namespace: &str, pod: &str, command: &[&str]) -> Result<String, String> {
-        let pods = Api::<Pod>::namespaced(self.client(), namespace);
-        let started = pods.exec(pod, command.iter().copied(), &Default::default()).await;
+        Ok(String::from_utf8(self.pipe(namespace, pod, command, &[]).await?).unwrap())
+    }
+
+    /// The same with bytes, in and out. The program must know how many to read: its input is never closed, since
+    /// containerd may then drop what it has not yet passed on.
+    pub async fn pipe(
+        &self,
+        namespace: &str,
+        pod: &str,
+        command: &[&str],
+        input: &[u8],
+    ) -> Result<Vec<u8>, String> {
+        let (pods, params) = (
+            Api::<Pod>::namespaced(self.client(), namespace),
+            AttachParams::default().stdin(!input.is_empty()),
+        );
+        let started = pods.exec(pod, command.iter().copied(), &params).await;
         let mut process = started.map_err(|error| error.to_string())?;
-        let (mut stdout, mut stderr) = (process.stdout().unwrap(), process.stderr().unwrap());
-        let (mut printed, mut complaints) = (String::new(), String::new());
-        let (_, _, status) = tokio::join!(
-            stdout.read_to_string(&mut printed),
+        let (stdin, mut stdout, mut stderr) =
+            (process.stdin(), process.stdout().unwrap(), process.stderr().unwrap());
+        let (mut printed, mut complaints) = (Vec::new(), String::new());
+        let (.., status) = tokio::join!(
+            async move { stdin?.write_all(input).await.ok() },
+            stdout.read_to_end(&mut printed),
             stderr.read_to_string(&mut complaints),
             process.take_status().unwrap()
         );
         match status.unwrap_or_default() {
             status if status.status.as_deref() == Some("Success") => Ok(printed),
-            status => Err(format!("{printed}{complaints}{}", status.message.unwrap_or_default())),
+            status => Err(format!(
+                "{}{complaints}{}",
+                String::from_utf8_lossy(&printed),
+                status.message.unwrap_or_default()
+            )),
         }
     }
 
@@ -236,28 +264,5 @@ impl Inside {
 impl Drop for Inside {
     fn drop(&mut self) {
         self.0.take().unwrap().shutdown_background();
-    }
-}
-
-/// A benchmark's samples. It shows as their median and their range.
-#[derive(Default)]
-pub struct Figures(Vec<f64>);
-
-impl Figures {
-    /// Adds one.
-    pub fn add(&mut self, sample: f64) {
-        self.0.push(sample);
-        self.0.sort_by(f64::total_cmp);
-    }
-
-    /// Of at least one.
-    pub fn median(&self) -> f64 {
-        self.0[(self.0.len() - 1) / 2].midpoint(self.0[self.0.len() / 2])
-    }
-}
-
-impl std::fmt::Display for Figures {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{:.1} ({:.1} to {:.1})", self.median(), self.0[0], self.0[self.0.len() - 1])
     }
 }

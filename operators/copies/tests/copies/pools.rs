@@ -1,7 +1,10 @@
 //! Where a pool can be, and what it does when it is short of room.
 
+use std::fs;
+
 use copies_api::{DataContainer, DataImage, DataPool, Engine};
-use windvane::{Clock, prelude::*, serde_json::Value};
+use stateful_rig::stored;
+use windvane::{Clock, PAUSED_ANNOTATION, prelude::*, serde_json::Value};
 use windvane_test::{BUSYBOX_IMAGE, json};
 
 use crate::{client::Client, rig::Rig};
@@ -139,4 +142,47 @@ async fn a_pool_may_be_a_nodes_folder_or_its_device_if_that_is_blank() {
     rig.says::<DataPool>("bare", "cannot run mkfs.btrfs").await;
     rig.make::<DataPool>("lost", json!({"node": {"name": "node-9", "path": "/pool"}})).await;
     rig.says::<DataPool>("lost", "node-9").await;
+}
+
+/// The sample has one image, and with it the status by which a copy leads to that.
+#[tokio::test]
+async fn the_pool_of_every_release_opens_and_its_image_is_copied() {
+    const FILE: &str = "/host/stored/windvane-stored.btrfs";
+    let Some(rig) = Rig::without_pool(&Clock::default()).await else { return };
+    let client = Client::new(&rig, Engine::Valkey).await;
+    let pool = json!({"size": "1G", "node": {"name": "node-2", "path": "/var/lib/stored"}});
+    on_node(&rig, "mkdir -p /host/stored").await;
+    if let Some(folder) = stored::to_record() {
+        rig.make::<DataPool>("stored", pool.clone()).await;
+        let image = json!({"engine": "valkey", "pool": "stored", "source": {"script": client.script("a")}});
+        rig.make::<DataImage>("shop", image).await;
+        let status = rig.copy("mine", "shop").await.status.unwrap().fields;
+        let pin = json!({"image": status.image, "pool": status.pool, "epoch": status.epoch});
+        fs::write(folder.join("status.json"), format!("{pin:#}\n")).unwrap();
+        rig.remove::<DataContainer>("mine").await;
+        // The agent is large, and the next one puts itself there.
+        rig.in_pool("stored", "rm agent; /sbin/btrfs subvolume sync .; sync; sync; fstrim .").await.unwrap();
+        let packed = rig.pipe(&rig.pools, "root", &["bzip2", "-c", FILE], &[]).await;
+        fs::write(folder.join("pool.btrfs.bz2"), packed.unwrap()).unwrap();
+        rig.remove::<DataImage>("shop").await;
+        rig.remove::<DataPool>("stored").await;
+    }
+    for folder in stored::releases() {
+        let packed = fs::read(folder.join("pool.btrfs.bz2")).unwrap();
+        let unpack = format!("head -c {} | bzip2 -dc >{FILE}", packed.len());
+        rig.pipe(&rig.pools, "root", &["sh", "-c", &unpack], &packed).await.unwrap();
+        rig.make::<DataPool>("stored", pool.clone()).await;
+        let metadata = json!({"name": "old", "annotations": {PAUSED_ANNOTATION: "true"}});
+        rig.try_apply::<DataContainer>(&json!({"metadata": metadata, "spec": {"image": "shop"}}))
+            .await
+            .unwrap();
+        rig.patch_status::<DataContainer>("old", stored::read(folder.join("status.json"))).await;
+        rig.made::<DataContainer>("old", json!({"image": "shop"})).await;
+        client.write("old", "b").await;
+        assert_eq!(client.notes("old").await, "a b");
+
+        rig.remove::<DataContainer>("old").await;
+        rig.in_pool("stored", "/sbin/btrfs subvolume delete snapshots/*").await.unwrap();
+        rig.remove::<DataPool>("stored").await;
+    }
 }

@@ -1,6 +1,7 @@
 //! Backups, restores and schedules.
 
 use etcd_api::{BackupPhase, EtcdBackup, EtcdBackupSchedule, EtcdCluster};
+use stateful_rig::stored;
 use windvane::{prelude::*, serde_json::Value};
 use windvane_test::json;
 
@@ -50,8 +51,8 @@ async fn a_backup_in_s3_brings_a_deleted_cluster_back_and_watchers_list_afresh()
     assert_eq!((before.len(), rig.contents("store").await), (20, before));
     let origin = rig.status().await.origin.unwrap();
     let header = &rig.call("store", "maintenance/status", json!({})).await["header"];
-    assert_eq!((origin.revision, &header["revision"]), (34, &json!(origin.resumed_at.to_string())));
-    assert!(origin.resumed_at > snapshot.taken_at.0.as_microsecond());
+    assert_eq!((origin.revision, &header["revision"]), (34, &json!(origin.resumed_revision.to_string())));
+    assert!(origin.resumed_revision > snapshot.taken_at.0.as_microsecond());
     let old = rig.try_call("store", "kv/range", json!({"key": encode("key 1"), "revision": 35})).await;
     assert!(old.unwrap_err().to_string().contains("compacted"));
 
@@ -61,6 +62,32 @@ async fn a_backup_in_s3_brings_a_deleted_cluster_back_and_watchers_list_afresh()
     assert!(
         rig.condition::<EtcdCluster>("late", "Stalled", "SnapshotRefused").await.contains("no such file")
     );
+}
+
+#[tokio::test]
+async fn the_backup_of_every_release_is_restored() {
+    let Some(rig) = Rig::new().await else { return };
+    let mut to = rig.s3().await;
+    if let Some(folder) = stored::to_record() {
+        rig.create("store", json!({"replicas": 1})).await;
+        rig.call("store", "kv/put", put("key", "wært")).await;
+        back_up(&rig, "sample", &to).await;
+        rig.ready::<EtcdBackup>("sample").await;
+        rig.download(&format!("files/{}/store", rig.namespace()), &folder.join("backup")).await;
+        rig.create("again", json!({"replicas": 1, "restore": {"backup": "sample"}})).await;
+        rig.ready::<EtcdCluster>("again").await;
+        std::fs::write(folder.join("record.json"), rig.on_volume("again-0", "cat /v/record.json").await)
+            .unwrap();
+    }
+    rig.upload_samples().await;
+    to["prefix"].take();
+    for (at, folder) in stored::releases().into_iter().enumerate() {
+        let (name, file) =
+            (format!("old-{at}"), folder.join("backup").read_dir().unwrap().next().unwrap().unwrap().path());
+        rig.create(&name, json!({"replicas": 1, "restore": {"from": to, "file": file}})).await;
+        rig.ready::<EtcdCluster>(&name).await;
+        assert_eq!(rig.contents(&name).await, [("key".into(), "wært".into())].into());
+    }
 }
 
 #[tokio::test]

@@ -21,7 +21,8 @@ async fn it_makes_a_control_plane_whose_certificates_follow_and_refuses_mistakes
     cluster.install_crd(EtcdCluster::crd()).await;
     says(cluster, "is it running?").await;
 
-    let mut binding = build::secret("bound", [("uri", "https://etcd:2379")]);
+    let mut binding =
+        build::secret("bound", [("uri", "https://etcd:2379"), ("endpoints", "https://etcd-0:2379")]);
     binding.metadata.namespace = Some(NAMESPACE.into());
     cluster.apply(binding).await;
     cluster.patch_status::<EtcdCluster>((NAMESPACE, "etcd"), json!({"binding": {"name": "bound"}})).await;

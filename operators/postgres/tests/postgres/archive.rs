@@ -1,6 +1,9 @@
 //! Archiving to S3, and restoring from there.
 
+use std::{fs, path::Path};
+
 use postgres_api::{PostgresArchive, Postgresql, SWITCHOVER_ANNOTATION};
+use stateful_rig::stored;
 use windvane::{prelude::*, serde_json::Value};
 use windvane_test::json;
 
@@ -24,6 +27,41 @@ async fn now(rig: &Rig) -> String {
     rig.sql("shop", "set timezone = 'Asia/Kolkata'; select to_json(clock_timestamp()) #>> '{}'")
         .await
         .remove(0)
+}
+
+fn clone_of(folder: &str) -> Value {
+    json!({"cluster": "shop", "s3_wal_path": format!("s3://vault/{folder}"), "s3_endpoint": "http://minio:9000",
+           "s3_access_key_id": "tester", "s3_secret_access_key": "not-a-secret"})
+}
+
+/// The table is only in the WAL.
+async fn record(rig: &Rig, folder: &Path) {
+    archived(rig, 2, json!({})).await;
+    rig.sql("shop", "create table t as select 'wært' as word").await;
+    flush(rig).await;
+    rig.download(&format!("files/{}/shop", rig.namespace()), &folder.join("archive")).await;
+    let blank = r#"s/"password":"[^"]*"/"password":"not-a-secret"/g"#;
+    let memo =
+        rig.exec(rig.namespace(), "shop-1", &["sed", blank, "/home/postgres/pgdata/windvane.json"]).await;
+    fs::write(folder.join("windvane.json"), memo.unwrap()).unwrap();
+    let ledger = rig.exists::<ConfigMap>("shop.ledger.postgres.windvane.dev").await.data.unwrap();
+    fs::write(folder.join("record.json"), &ledger["record.json"]).unwrap();
+}
+
+#[tokio::test]
+async fn the_archive_of_every_release_is_restored() {
+    let Some(rig) = Rig::new().await else { return };
+    rig.s3().await;
+    if let Some(folder) = stored::to_record() {
+        record(&rig, &folder).await;
+    }
+    rig.upload_samples().await;
+    for (at, folder) in stored::releases().into_iter().enumerate() {
+        let (name, clone) = (format!("old-{at}"), clone_of(folder.join("archive").to_str().unwrap()));
+        rig.create(&name, json!({"numberOfInstances": 1, "clone": clone})).await;
+        rig.whole(&name).await;
+        assert_eq!(rig.sql(&name, "select word from t").await, ["wært"]);
+    }
 }
 
 #[tokio::test]
@@ -90,9 +128,7 @@ async fn backups_expire_a_failing_archive_shows_and_a_deleted_cluster_returns_ac
 
     rig.delete::<Postgresql>("shop").await;
     rig.gone::<Service>("shop").await;
-    let path = format!("s3://vault/files/{}/shop", rig.namespace());
-    let clone = json!({"cluster": "shop", "s3_wal_path": path, "s3_endpoint": "http://minio:9000",
-                       "s3_access_key_id": "tester", "s3_secret_access_key": "not-a-secret"});
+    let clone = clone_of(&format!("files/{}/shop", rig.namespace()));
     rig.create("again", json!({"clone": clone})).await;
     rig.whole("again").await;
     assert_eq!(rig.sql("again", "select n from t order by n").await, ["1", "2", "3"]);

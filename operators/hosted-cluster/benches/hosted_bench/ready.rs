@@ -7,7 +7,7 @@ use stateful_rig::{Figures, Inside, Lab};
 use tokio::time::sleep;
 use windvane::{
     Credentials, Object,
-    kube::{Api, Client, Config, config::Kubeconfig, core::ObjectMeta},
+    kube::{Api, Client, Config, api::DeleteParams, config::Kubeconfig, core::ObjectMeta},
     prelude::*,
     serde_json::Value,
 };
@@ -112,6 +112,10 @@ async fn bare(lab: &Lab, parts: Parts, round: usize) -> Duration {
     }
     first_answer(lab, &parts.kubeconfig).await;
     let took = began.elapsed();
+    // An API server that has lost its etcd would take all its time of grace.
+    let (pods, at_once) =
+        (Api::<Pod>::namespaced(lab.client(), &namespace), DeleteParams::default().grace_period(1));
+    pods.delete_collection(&at_once, &Default::default()).await.unwrap();
     lab.delete::<Namespace>(&namespace).await;
     lab.gone::<Namespace>(&namespace).await;
     took
@@ -132,8 +136,10 @@ pub async fn run(rounds: usize) {
     let [mut with, mut without] = <[Figures; 2]>::default();
     for round in 0..rounds {
         let (took, parts) = operated(lab, round + 1 == rounds).await;
-        with.add(took.as_secs_f64());
-        without.add(bare(lab, parts, round).await.as_secs_f64());
+        let [operated, bare] = [took, bare(lab, parts, round).await].map(|took| took.as_secs_f64());
+        println!("round {round}: {operated:.1} s, and bare {bare:.1} s");
+        with.add(operated);
+        without.add(bare);
     }
     println!(
         "seconds, operated: {with}\nbare pods: {without}\nratio: {:.2}",

@@ -7,8 +7,9 @@ mod ready;
 
 #[tokio::main]
 async fn main() {
-    let numbers = Vec::from_iter(std::env::args().skip(2).map(|number| number.parse().expect("a number")));
-    match std::env::args().nth(1).as_deref() {
+    let numbers =
+        Vec::from_iter(stateful_rig::arguments().skip(1).map(|number| number.parse().expect("a number")));
+    match stateful_rig::arguments().next().as_deref() {
         Some("ready") => ready::run(numbers.first().copied().unwrap_or(5)).await,
         Some("fleet") => fleet::run(if numbers.is_empty() { &[0, 100, 1000] } else { &numbers }).await,
         _ => panic!("give `ready [ROUNDS]` or `fleet [SIZE…]`"),

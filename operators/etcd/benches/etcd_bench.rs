@@ -1,5 +1,5 @@
 //! A benchmark: the time until three members are Ready, beside three bare pods with a fixed member
-//! list. `bench/etcd-ready` runs it, and `docs/operators/etcd.md` has the method.
+//! list. `bench/etcd` runs it, and `docs/operators/etcd.md` has the method.
 
 use std::time::Instant;
 
@@ -57,7 +57,7 @@ async fn bare(cluster: &TestCluster) -> Duration {
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     let rounds: usize =
-        std::env::args().nth(1).map_or(5, |rounds| rounds.parse().expect("a number of rounds"));
+        stateful_rig::arguments().next().map_or(5, |rounds| rounds.parse().expect("a number of rounds"));
     let mut seconds = <[Figures; 2]>::default();
     for (round, turn) in (0..rounds).flat_map(|round| [(round, 0), (round, 1)]) {
         let cluster = TestCluster::with_nodes().await.expect("this machine can run nodes");

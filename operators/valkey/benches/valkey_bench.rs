@@ -42,7 +42,8 @@ async fn operated(rig: &Rig, shards: u8) -> f64 {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
-    let rounds = std::env::args().nth(1).map_or(2, |rounds| rounds.parse().expect("a number of rounds"));
+    let rounds =
+        stateful_rig::arguments().next().map_or(2, |rounds| rounds.parse().expect("a number of rounds"));
     let rig = Rig::new().await.expect("this machine can run nodes");
     rig.create(json!({"shards": 5, "storage": {"size": "1Gi"}})).await;
     let load = rig.fill(100_000).await;

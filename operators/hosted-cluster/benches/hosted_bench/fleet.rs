@@ -1,7 +1,7 @@
 //! The operator as a process of its own, with ever more clusters. No pod runs, and etcd's readiness is simulated.
 
 use std::{
-    env, fs,
+    fs,
     io::{Read, Write},
     net::{TcpListener, TcpStream},
     process::{Child, Command, Stdio},
@@ -27,9 +27,8 @@ struct Running {
 
 impl Running {
     fn start(lab: &Lab) -> Self {
-        let program = env::var_os("OPERATOR").expect("OPERATOR is the operator's program");
         let metrics = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
-        let mut command = Command::new(program);
+        let mut command = Command::new(env!("CARGO_BIN_EXE_hosted-cluster-operator"));
         command.args([
             "--leader-elect=false",
             "--health-probe-bind-address=0",
@@ -43,7 +42,7 @@ impl Running {
     }
 
     /// The sum of the series that have all these words.
-    fn metric(&self, words: &[&str]) -> u64 {
+    fn metric(&self, words: &[&str]) -> f64 {
         let mut page = String::new();
         if let Ok(mut stream) = TcpStream::connect(&self.metrics) {
             stream
@@ -52,14 +51,16 @@ impl Running {
                 .unwrap();
         }
         let series = page.lines().filter(|line| words.iter().all(|word| line.contains(word)));
-        series.filter_map(|line| line.rsplit(' ').next()?.parse::<u64>().ok()).sum()
+        series
+            .filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok())
+            .fold(0.0, |sum, value| sum + value)
     }
 
-    fn writes(&self) -> u64 {
-        ["POST", "PUT", "PATCH", "DELETE"]
-            .iter()
-            .map(|method| self.metric(&["rest_client_requests_total", method]))
-            .sum()
+    /// Since its start: writes, CPU seconds and peak megabytes.
+    fn cost(&self) -> String {
+        let requests = |method| self.metric(&["rest_client_requests_total", method]);
+        let writes: f64 = ["POST", "PUT", "PATCH", "DELETE"].into_iter().map(requests).sum();
+        format!("{writes} | {:.1} | {}", self.metric(&["process_cpu_seconds_total"]), self.peak_megabytes())
     }
 
     fn peak_megabytes(&self) -> u64 {
@@ -83,7 +84,10 @@ async fn add(cluster: &TestCluster, number: usize) {
         .await
         .unwrap();
     cluster.exists::<EtcdCluster>((namespace, "etcd")).await;
-    let mut binding = build::secret("etcd-binding", [("uri", format!("https://etcd.{namespace}.svc:2379"))]);
+    let mut binding = build::secret(
+        "etcd-binding",
+        ["uri", "endpoints"].map(|key| (key, format!("https://etcd.{namespace}.svc:2379"))),
+    );
     binding.metadata.namespace = Some(namespace.into());
     cluster.apply(binding).await;
     let ready = json!({"type": "Ready", "status": "True", "reason": "Simulated", "observedGeneration": 1, "message": "", "lastTransitionTime": "2026-01-01T00:00:00Z"});
@@ -101,7 +105,7 @@ pub async fn run(sizes: &[usize]) {
     for crd in hosted_cluster_operator::operator().manifests(&Install::default()).unwrap().crds {
         cluster.install_crd(crd).await;
     }
-    println!("clusters | seconds to add | writes to add | peak MB | restart: seconds | writes | peak MB");
+    println!("clusters | adding: seconds | writes | CPU seconds | peak MB | after a restart: the same");
     let (mut operator, mut made) = (Running::start(lab), 0);
     for &size in sizes {
         let began = Instant::now();
@@ -109,16 +113,16 @@ pub async fn run(sizes: &[usize]) {
         let adding = began.elapsed().as_secs();
         // A cluster that waits has a pass each half minute.
         sleep(Duration::from_secs(35)).await;
-        print!("{size} | {adding} | {} | {} | ", operator.writes(), operator.peak_megabytes());
+        let added = operator.cost();
 
         drop(operator);
         let began = Instant::now();
         (operator, made) = (Running::start(lab), size);
-        while operator.metric(&["reconcile_time_seconds_count", "hostedcluster\""]) < size as u64 {
+        while operator.metric(&["reconcile_time_seconds_count", "hostedcluster\""]) < size as f64 {
             sleep(Duration::from_millis(200)).await;
         }
         let restarting = began.elapsed().as_secs_f64();
         sleep(Duration::from_secs(35)).await;
-        println!("{restarting:.1} | {} | {}", operator.writes(), operator.peak_megabytes());
+        println!("{size} | {adding} | {added} | {restarting:.1} | {}", operator.cost());
     }
 }

@@ -57,7 +57,7 @@ async fn pgbench(rig: &Rig, host: &str, arguments: &[&str]) -> Option<f64> {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
-    let mut arguments = std::env::args().skip(1);
+    let mut arguments = stateful_rig::arguments();
     let patroni = PathBuf::from(arguments.next().expect("the path of patroni"));
     let rounds: usize = arguments.next().map_or(5, |rounds| rounds.parse().expect("a number of rounds"));
     let mut rig = Rig::new().await.expect("this machine can run nodes");

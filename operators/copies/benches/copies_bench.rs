@@ -149,8 +149,9 @@ async fn used_bytes(lab: &Lab, pools: &str) -> u64 {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
-    let name = &std::env::args().nth(1).unwrap_or("postgresql".into());
-    let rounds: usize = std::env::args().nth(2).map_or(9, |it| it.parse().expect("a number of rounds"));
+    let name = &stateful_rig::arguments().next().unwrap_or("postgresql".into());
+    let rounds: usize =
+        stateful_rig::arguments().nth(1).map_or(9, |it| it.parse().expect("a number of rounds"));
     let engine = engine(name);
     let lab = Lab::new(env!("CARGO_MANIFEST_DIR"), "copies_operator", &[AGENT])
         .await
