@@ -19,7 +19,7 @@ use rattler::{
     package_cache::PackageCache,
 };
 use rattler_conda_types::{Channel, ChannelConfig, Subdir};
-use windvane_lab::{BIN_VARIABLE, Programs, Toolset};
+use windvane_lab::{PROGRAMS_VARIABLE, Programs, Toolset};
 
 /// Why programs could not be installed.
 #[derive(Debug, thiserror::Error)]
@@ -33,14 +33,16 @@ pub enum Error {
     Write(PathBuf, io::Error),
     /// conda-forge has no packages for this system.
     #[error(
-        "conda-forge has no packages for this system; set {BIN_VARIABLE} to a folder of your own programs"
+        "conda-forge has no packages for this system; set {PROGRAMS_VARIABLE} to a folder of your own programs"
     )]
     Platform,
     /// A line of a lock is malformed.
     #[error("this line of a lock is not `subdir/file size sha256`: {0}")]
     Lock(String),
     /// Packages could not be chosen, downloaded or unpacked.
-    #[error("cannot get {0} from conda-forge (offline, set {BIN_VARIABLE} to a folder of your own programs)")]
+    #[error(
+        "cannot get {0} from conda-forge (offline, set {PROGRAMS_VARIABLE} to a folder of your own programs)"
+    )]
     Fetch(String, #[source] Box<dyn std::error::Error + Send + Sync>),
 }
 

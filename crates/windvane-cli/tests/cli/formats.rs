@@ -6,7 +6,7 @@ use windvane::serde_json::{self, Value};
 use windvane_test::json;
 
 use crate::{
-    images::registry,
+    images::{log_in, registry},
     scaffold::BUILDING,
     user::{User, in_lab},
 };
@@ -188,12 +188,8 @@ fn deploy_to_another_cluster_pushes_pins_the_digest_and_takes_back_a_wider_role(
     }
     let (user, _turn) = (User::new(), BUILDING.lock());
     let (_registry, address) = registry(&user);
-    user.ok("windvane new shop; windvane lab up; mkdir docker");
-    fs::write(
-        user.path("docker/config.json"),
-        json!({"auths": {&address: {"auth": "YnVpbGRlcjpzZWNyZXQ="}}}).to_string(),
-    )
-    .unwrap();
+    user.ok("windvane new shop; windvane lab up");
+    log_in(&user, &address);
     let deploy = |flags: &str| {
         in_lab(&format!("DOCKER_CONFIG=../docker windvane deploy --debug --context windvane-lab {flags}"))
     };

@@ -10,7 +10,7 @@ use windvane_test::{json, nodes_can_run};
 
 use crate::{
     nodes::{UNTOUCHED, with_nodes},
-    scaffold::BUILDING,
+    scaffold::{self, BUILDING},
     user::{Background, User, eventually},
 };
 
@@ -29,6 +29,13 @@ pub fn registry(user: &User) -> (Background, String) {
         TcpStream::connect(&address).is_ok()
     });
     (server, address)
+}
+
+/// Puts `builder:secret` in the folder `docker`, as `docker login` would.
+pub fn log_in(user: &User, address: &str) {
+    let config = json!({"auths": {address: {"auth": "YnVpbGRlcjpzZWNyZXQ="}}});
+    fs::create_dir_all(user.path("docker")).unwrap();
+    fs::write(user.path("docker/config.json"), config.to_string()).unwrap();
 }
 
 #[test]
@@ -74,12 +81,7 @@ fn an_operators_image_is_reproducible_and_reaches_an_archive_a_registry_and_the_
     let digest = named.trim().split_once('@').unwrap().1;
     assert_eq!(user.ok(&push).trim(), format!("{address}/team/shop:1@{digest}"));
 
-    // `builder:secret`, as `docker login` stores it.
-    fs::write(
-        user.path("docker/config.json"),
-        json!({"auths": {&address: {"auth": "YnVpbGRlcjpzZWNyZXQ="}}}).to_string(),
-    )
-    .unwrap();
+    log_in(&user, &address);
     user.ok(&format!(
         "windvane lab up --nodes 1; DOCKER_CONFIG=docker windvane lab load {address}/team/shop:1"
     ));
@@ -100,13 +102,7 @@ fn an_operators_image_is_reproducible_and_reaches_an_archive_a_registry_and_the_
         );
     }
 
-    let mut run = Background(
-        user.shell("cd shop; HTTPS_PROXY=http://127.0.0.1:1 exec windvane run 2>../log").spawn().unwrap(),
-    );
-    eventually("the operator", || {
-        assert!(run.0.try_wait().unwrap().is_none(), "{}", user.ok("cat log"));
-        user.ok("cat log || true").contains("reconciling shops")
-    });
+    let run = scaffold::run(&user);
     let place = |process: &str| {
         format!("sh -c 'readlink /proc/{process}/ns/net; cat /proc/{process}/root/etc/resolv.conf'")
     };

@@ -10,6 +10,8 @@ mod images;
 mod inspect;
 mod lab;
 mod nodes;
+mod release;
 mod scaffold;
 mod storm;
+mod tutorial;
 mod user;

@@ -7,19 +7,26 @@ use crate::user::{Background, User, eventually, in_lab};
 /// The projects share a target folder, and all are called `shop`.
 pub static BUILDING: Mutex<()> = Mutex::new(());
 
+/// `windvane run` in the project `shop`, once it is at work. It writes to the file `log`.
+pub fn run(user: &User) -> Background {
+    user.ok("rm -f log");
+    let mut run = Background(
+        user.shell("cd shop; HTTPS_PROXY=http://127.0.0.1:1 exec windvane run 2>../log").spawn().unwrap(),
+    );
+    eventually("the operator", || {
+        let log = fs::read_to_string(user.path("log")).unwrap_or_default();
+        assert!(run.0.try_wait().unwrap().is_none(), "{log}");
+        log.contains("reconciling shops.shop.example.com")
+            && log.contains("serving webhooks") == log.contains("--webhook-bind")
+    });
+    run
+}
+
 /// `cargo test && windvane run` in the project `shop`, with its samples.
 fn test_and_run(user: &User, tests: usize, while_running: impl FnOnce()) {
     assert!(user.ok("cd shop; cargo test").contains(&format!("{tests} passed; 0 failed")));
 
-    let mut run = Background(
-        user.shell("cd shop; HTTPS_PROXY=http://127.0.0.1:1 exec windvane run 2>../log").spawn().unwrap(),
-    );
-    let log = || fs::read_to_string(user.path("log")).unwrap_or_default();
-    eventually("the operator", || {
-        assert!(run.0.try_wait().unwrap().is_none(), "{}", log());
-        log().contains("reconciling shops.shop.example.com")
-            && log().contains("serving webhooks") == log().contains("--webhook-bind")
-    });
+    let (mut run, log) = (run(user), || fs::read_to_string(user.path("log")).unwrap());
     let kubectl = |line: &str| user.in_lab(&format!("kubectl {line}"));
     kubectl("apply -f samples/");
     kubectl("wait --for=condition=Ready -f samples/ --timeout=90s");
@@ -55,7 +62,11 @@ fn a_new_project_is_small_clean_and_works_also_when_it_has_grown() {
     user.ok("cd shop/src; windvane add api order-line --version v1alpha1; windvane add api HTTPRule --no-controller");
     user.ok("cd shop; windvane add controller HTTPRule; windvane add controller Pod");
     user.ok("cd shop; windvane add webhook Shop; windvane add webhook Shop --convert v2; windvane add webhook Secret");
-    user.ok("cd shop; cargo fmt --check; cargo clippy --all-targets -- --deny warnings");
+    // `cargo clippy` would go through all the dependencies once more.
+    let lints = user.ok(
+        "cd shop; cargo fmt --check; RUSTC_WORKSPACE_WRAPPER=clippy-driver cargo build --all-targets 2>&1",
+    );
+    assert!(!lints.contains("warning"), "{lints}");
     test_and_run(&user, 3, || {
         let shown = "-o jsonpath='{.apiVersion} {.spec.replicas} {.metadata.labels.team}'";
         assert_eq!(

@@ -63,6 +63,8 @@ impl User {
             .env("WINDVANE_HOME", self.path("home"))
             .env("TMPDIR", self.path("tmp"));
         command.env("CARGO_TARGET_DIR", kept.join("projects")).env("XDG_DATA_HOME", kept.join("data"));
+        // Other tests' labs have deadlines, and a compiler has none.
+        command.env("RUSTC_WRAPPER", "nice");
         command.env("HELM_CACHE_HOME", self.path("helm")).env("HELM_CONFIG_HOME", self.path("helm"));
         command.env("KUBECONFIG", self.path("no-kubeconfig")).env_remove("WINDVANE_LAB");
         command
