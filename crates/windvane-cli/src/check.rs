@@ -36,7 +36,7 @@ pub(crate) struct Check {
     /// How to print it
     #[arg(long, short, default_value = "text", ignore_case = true, value_name = "FORMAT")]
     output: Format,
-    /// Fail on warnings too
+    /// Fail on warnings too, and if nothing runs the operator
     #[arg(long)]
     strict: bool,
     /// Let a rule be broken, and say why
@@ -87,6 +87,12 @@ impl Check {
             Format::Json => format!("{:#}\n", json!(report)),
             Format::Sarif => format!("{:#}\n", report.to_sarif()),
         })?;
+        if self.strict && !subject.has_workload() {
+            eprintln!(
+                "error: nothing here runs the operator, so most rules are not judged. Manifests need an image for that"
+            );
+            return Ok(false);
+        }
         Ok(report.worst() < Some(if self.strict { Level::Warning } else { Level::Error }))
     }
 

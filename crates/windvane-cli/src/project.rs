@@ -43,6 +43,9 @@ pub(crate) struct Program {
     /// Which of the crate's programs is the operator, if it has several
     #[arg(long, value_name = "NAME")]
     bin: Option<String>,
+    /// Give the dependencies the features of the whole workspace, so that its operators share one build of them
+    #[arg(long)]
+    workspace: bool,
 }
 
 #[derive(Args)]
@@ -58,7 +61,8 @@ impl Build {
     /// The flags that gave this.
     pub fn words(&self) -> impl Iterator<Item = String> {
         let bin = self.program.bin.iter().map(|bin| format!("--bin={bin}"));
-        bin.chain(self.release.then(|| "--release".to_owned()))
+        let switches = [self.program.workspace.then_some("--workspace"), self.release.then_some("--release")];
+        bin.chain(switches.into_iter().flatten().map(str::to_owned))
     }
 
     /// Builds the operator for this machine.
@@ -80,6 +84,7 @@ impl Program {
         let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
         cargo.args(["build", "--message-format=json-render-diagnostics", "--bin", name, "--manifest-path"]);
         cargo.arg(&package.manifest_path).args(release.then_some("--release"));
+        cargo.args(self.workspace.then_some("--workspace"));
         Ok(cargo)
     }
 }

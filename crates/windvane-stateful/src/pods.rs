@@ -1,48 +1,21 @@
 //! The settings that users have for pods, and what a pod's status means.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::net::IpAddr;
 
+pub use windvane::build::PodSettings;
 use windvane::{
     jiff::Timestamp,
     k8s_openapi::{
-        api::{
-            core::v1::{
-                Affinity, ContainerStatus, HTTPGetAction, LocalObjectReference, PodAffinityTerm,
-                PodAntiAffinity, PodCondition, PodSpec, PodTemplateSpec, Probe, ResourceRequirements,
-                Toleration, TopologySpreadConstraint, WeightedPodAffinityTerm,
-            },
-            policy::v1::{PodDisruptionBudget, PodDisruptionBudgetSpec},
+        api::core::v1::{
+            ContainerStatus, HTTPGetAction, PodCondition, PodSpec, PodTemplateSpec, Probe,
+            ResourceRequirements,
         },
-        apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString},
+        apimachinery::pkg::util::intstr::IntOrString,
     },
+    kube::core::ObjectMeta,
     prelude::*,
     serde_json::{Value, json},
 };
-
-/// Where pods run, and how they are marked.
-#[windvane::schema]
-#[derive(Default)]
-pub struct PodSettings {
-    /// More labels. Those that the operator sets cannot be changed.
-    pub labels: Option<BTreeMap<String, String>>,
-    /// More annotations.
-    pub annotations: Option<BTreeMap<String, String>>,
-    /// The labels that a node must have.
-    pub node_selector: Option<BTreeMap<String, String>>,
-    /// The taints that are tolerated.
-    pub tolerations: Option<Vec<Toleration>>,
-    /// Unless it has a `podAntiAffinity`, members keep off each other's nodes where they can.
-    pub affinity: Option<Affinity>,
-    /// Replaces the default, which spreads members over nodes and zones where it can.
-    pub topology_spread_constraints: Option<Vec<TopologySpreadConstraint>>,
-    /// The pods' priority class.
-    pub priority_class_name: Option<String>,
-    /// Secrets for pulling the images.
-    pub image_pull_secrets: Option<Vec<LocalObjectReference>>,
-    /// The user and group to run as. Default: 65532, or what the platform assigns.
-    #[schemars(range(min = 1, max = 2147483647))]
-    pub user: Option<u32>,
-}
 
 /// The user of the operator's own image. Official images often run as root.
 const USER: u32 = 65532;
@@ -64,54 +37,26 @@ impl Users {
 
     /// One pod of a workload, with the user's settings.
     pub fn pod(&self, workload: Workload, name: &str, settings: &PodSettings) -> Pod {
-        let workload = match self.user(settings) {
-            Some(user) => workload.user(user),
-            None => workload,
-        };
-        settings.pod(&workload, name)
+        let PodTemplateSpec { metadata, spec } = self.template(workload, settings);
+        Pod {
+            metadata: ObjectMeta { name: Some(name.into()), ..metadata.unwrap_or_default() },
+            spec,
+            status: None,
+        }
     }
 
     /// The same for a Deployment's pods.
     pub fn template(&self, workload: Workload, settings: &PodSettings) -> PodTemplateSpec {
-        let Pod { mut metadata, spec, .. } = self.pod(workload, "", settings);
-        metadata.name = None;
-        PodTemplateSpec { metadata: Some(metadata), spec }
-    }
-}
-
-impl PodSettings {
-    fn pod(&self, workload: &Workload, name: &str) -> Pod {
-        let (given, mut spec) = (self.clone(), workload.template().spec.unwrap_or_default());
-        let apart = PodAffinityTerm {
-            topology_key: "kubernetes.io/hostname".into(),
-            label_selector: Some(LabelSelector {
-                match_labels: Some(workload.labels().clone()),
-                match_expressions: None,
-            }),
-            ..PodAffinityTerm::default()
+        let workload =
+            self.user(settings).into_iter().fold(workload, Workload::user).settings(Some(settings));
+        let fit = |pod: &mut PodSpec| {
+            // A Service named after a database would set variables that the database reads.
+            pod.enable_service_links = Some(false);
+            // Or each start would change the owner of every file.
+            pod.security_context.get_or_insert_default().fs_group_change_policy =
+                Some("OnRootMismatch".into());
         };
-        let affinity = spec.affinity.insert(given.affinity.unwrap_or_default());
-        affinity.pod_anti_affinity.get_or_insert(PodAntiAffinity {
-            preferred_during_scheduling_ignored_during_execution: Some(vec![WeightedPodAffinityTerm {
-                weight: 100,
-                pod_affinity_term: apart,
-            }]),
-            required_during_scheduling_ignored_during_execution: None,
-        });
-        spec.topology_spread_constraints =
-            given.topology_spread_constraints.or(spec.topology_spread_constraints);
-        (spec.node_selector, spec.tolerations) = (given.node_selector, given.tolerations);
-        (spec.priority_class_name, spec.image_pull_secrets) =
-            (given.priority_class_name, given.image_pull_secrets);
-        // A Service named after a database would set variables that the database reads.
-        spec.enable_service_links = Some(false);
-        // Or each start would change the owner of every file.
-        spec.security_context.get_or_insert_default().fs_group_change_policy = Some("OnRootMismatch".into());
-
-        let mut pod = Pod { metadata: build::metadata(name), spec: Some(spec), status: None };
-        pod.labels_mut().extend(given.labels.into_iter().flatten().chain(workload.labels().clone()));
-        pod.metadata.annotations = given.annotations;
-        pod
+        workload.pod(fit).template()
     }
 }
 
@@ -134,16 +79,6 @@ pub fn probe(port: u16, path: &str, period: i32, failures: i32) -> Probe {
         failure_threshold: Some(failures),
         ..Probe::default()
     }
-}
-
-/// A drain must leave `least` of the pods with these labels ready.
-pub fn budget(name: &str, labels: BTreeMap<String, String>, least: impl Into<i32>) -> PodDisruptionBudget {
-    let spec = PodDisruptionBudgetSpec {
-        min_available: Some(IntOrString::Int(least.into())),
-        selector: Some(LabelSelector { match_labels: Some(labels), match_expressions: None }),
-        ..PodDisruptionBudgetSpec::default()
-    };
-    PodDisruptionBudget { metadata: build::metadata(name), spec: Some(spec), status: None }
 }
 
 /// Why the API server takes none of a Deployment's pods, if so.
@@ -273,7 +208,7 @@ mod tests {
 
     #[test]
     fn a_digest_is_of_what_is_set_and_never_changes() {
-        let set = json!({"pods": PodSettings { user: Some(7), ..PodSettings::default() }, "more": {"a": []}});
+        let set = json!({"pods": {"user": 7, "labels": null}, "more": {"a": []}});
         assert_eq!(digest(set), names::digest(r#"{"pods":{"user":7}}"#));
     }
 }

@@ -50,6 +50,9 @@
 //!      └─────────────────┴─── writes that would change something ───┘
 //! ```
 
+// For its own attributes.
+extern crate self as windvane;
+
 pub mod access;
 mod backoff;
 pub mod build;
@@ -110,16 +113,17 @@ pub mod prelude {
     pub use std::{process::ExitCode, time::Duration};
 
     pub use k8s_openapi::api::{
-        apps::v1::{Deployment, StatefulSet},
+        apps::v1::{DaemonSet, Deployment, StatefulSet},
         batch::v1::Job,
         core::v1::{ConfigMap, Namespace, Node, PersistentVolumeClaim, Pod, Secret, Service},
+        policy::v1::PodDisruptionBudget,
     };
     pub use kube::{ResourceExt, api::PropagationPolicy};
 
     pub use crate::{
         Context, Error, Fields, Index, Key, Managed, Next, Object, Operator, Query, Reconciler, Result,
         Review, Task, TaskContext,
-        build::{self, Process, Readiness, Workload},
+        build::{self, PodSettings, Process, Readiness, Workload},
         names,
     };
 }

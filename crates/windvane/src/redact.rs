@@ -1,6 +1,9 @@
 //! Keeps the secrets that a pass has handled out of what it says.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use k8s_openapi::ByteString;
@@ -22,8 +25,7 @@ tokio::task_local! {
 
 #[derive(Default)]
 pub(crate) struct Redactor {
-    /// Longest first, so that a secret that contains another is masked whole.
-    spellings: RwLock<Vec<String>>,
+    values: RwLock<BTreeSet<Vec<u8>>>,
 }
 
 impl Redactor {
@@ -32,26 +34,28 @@ impl Redactor {
         secret.for_each(|(_, value)| self.learn(&value.0));
     }
 
-    /// Learns a value as text, quoted as in JSON, in base64, and as `{:?}` prints bytes.
     pub fn learn(&self, value: &[u8]) {
-        if value.trim_ascii().len() < MIN_LENGTH {
-            return;
+        if value.trim_ascii().len() >= MIN_LENGTH {
+            self.values.write().insert(value.to_vec());
         }
-        let text = String::from_utf8_lossy(value.trim_ascii()).into_owned();
-        let quoted = serde_json::Value::from(text.as_str()).to_string();
-        let escaped = quoted[1..quoted.len() - 1].to_owned();
-        let mut spellings = self.spellings.write();
-        for spelling in [text, escaped, BASE64_STANDARD.encode(value), format!("{value:?}")] {
-            if !spellings.contains(&spelling) {
-                spellings.push(spelling);
-            }
-        }
-        spellings.sort_by_key(|spelling| std::cmp::Reverse(spelling.len()));
     }
 
     pub fn scrub(&self, text: &str) -> String {
-        self.spellings.read().iter().fold(text.to_owned(), |text, spelling| text.replace(spelling, MASK))
+        // No spelling is shorter than its value, so a short message is spared those of every private key.
+        let values = self.values.read();
+        let fitting = values.iter().filter(|value| value.trim_ascii().len() <= text.len());
+        let mut spellings = Vec::from_iter(fitting.flat_map(|value| spellings(value)));
+        // A secret that contains another is masked whole.
+        spellings.sort_by_key(|spelling| std::cmp::Reverse(spelling.len()));
+        spellings.iter().fold(text.to_owned(), |text, spelling| text.replace(spelling, MASK))
     }
+}
+
+/// As text, quoted as in JSON, in base64, and as `{:?}` prints bytes.
+fn spellings(value: &[u8]) -> [String; 4] {
+    let text = String::from_utf8_lossy(value.trim_ascii()).into_owned();
+    let quoted = serde_json::Value::from(text.as_str()).to_string();
+    [text, quoted[1..quoted.len() - 1].to_owned(), BASE64_STANDARD.encode(value), format!("{value:?}")]
 }
 
 #[cfg(test)]

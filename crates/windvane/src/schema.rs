@@ -53,7 +53,9 @@ pub(crate) fn fit(crd: CustomResourceDefinition) -> crate::Result<CustomResource
 /// Where it is not nullable, it drops the null.
 fn prune_null_enums(schema: &mut Value) {
     let Some(schema) = schema.as_object_mut() else { return };
-    if schema.contains_key("enum") {
+    if let Some(Value::Array(values)) = schema.get_mut("enum") {
+        // kubectl refuses a List that has one.
+        values.retain(|value| !value.is_null());
         schema.remove("nullable");
     }
     for (keyword, inner) in schema {

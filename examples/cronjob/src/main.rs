@@ -70,8 +70,7 @@ impl Reconciler for CronJobs {
         let spec = &cron_job.spec;
         let mut jobs = cx.children::<Job>().await?;
         jobs.sort_by_key(scheduled_at);
-        let active: Vec<&Job> =
-            jobs.iter().filter(|job| !has(job, "Complete") && !has(job, "Failed")).collect();
+        let active: Vec<&Job> = jobs.iter().filter(|job| !job.is_ready() && !job.has_failed()).collect();
         let last = cx.status(|status| {
             status.active = active.iter().map(|job| job.name_any()).collect();
             status.last_schedule_time =
@@ -79,11 +78,12 @@ impl Reconciler for CronJobs {
             status.last_schedule_time.clone()
         });
 
-        for (outcome, limit) in
-            [("Complete", spec.successful_jobs_history_limit), ("Failed", spec.failed_jobs_history_limit)]
-        {
+        for (has_ended, limit) in [
+            (Job::is_ready as fn(&Job) -> bool, spec.successful_jobs_history_limit),
+            (Job::has_failed, spec.failed_jobs_history_limit),
+        ] {
             for old in
-                jobs.iter().rev().filter(|job| has(job, outcome)).skip(limit.map_or(usize::MAX, usize::from))
+                jobs.iter().rev().filter(|job| has_ended(job)).skip(limit.map_or(usize::MAX, usize::from))
             {
                 // Once the Job is gone, only the status knows that its run was made.
                 cx.checkpoint().await?;
@@ -154,11 +154,6 @@ fn job(cron_job: &CronJob, due: Timestamp) -> Job {
 
 fn scheduled_at(job: &Job) -> Option<Time> {
     job.annotations().get(SCHEDULED_AT)?.parse().ok().map(Time)
-}
-
-fn has(job: &Job, outcome: &str) -> bool {
-    let mut conditions = job.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    conditions.any(|condition| condition.type_ == outcome && condition.status == "True")
 }
 
 fn operator() -> Operator {

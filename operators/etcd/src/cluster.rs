@@ -1,7 +1,7 @@
 //! One pass of an EtcdCluster: provide, observe, plan, act.
 
 use etcd_api::EtcdCluster;
-use windvane::{k8s_openapi::api::policy::v1::PodDisruptionBudget, prelude::*};
+use windvane::prelude::*;
 use windvane_stateful::{agent::Flags, pods};
 
 use crate::{

@@ -5,9 +5,7 @@
 use std::collections::BTreeMap;
 
 use etcd_api::EtcdCluster;
-use windvane::{
-    k8s_openapi::api::policy::v1::PodDisruptionBudget, kube::core::ObjectMeta, prelude::*, serde_json::json,
-};
+use windvane::{kube::core::ObjectMeta, prelude::*, serde_json::json};
 use windvane_stateful::{
     agent::Flags,
     members::{self, Labels},
@@ -62,11 +60,7 @@ impl Objects<'_> {
 
     /// A drain may take one member, and only while all are there.
     pub fn budget(&self, voters: u8) -> PodDisruptionBudget {
-        pods::budget(
-            &self.name(""),
-            self.workload().labels().clone(),
-            self.cluster.spec.replicas.max(voters) - 1,
-        )
+        self.workload().disruption_budget(i32::from(self.cluster.spec.replicas.max(voters)) - 1)
     }
 
     pub fn claim(&self, seat: Seat, annotations: BTreeMap<String, String>) -> PersistentVolumeClaim {

@@ -80,11 +80,8 @@ impl Source {
         let workload = self.location.attach(Workload::new(parent, verb), process)?;
         let name = format!("{verb}-{}", &pods::digest(json!([self.id(), command]))[..6]);
         // What keeps members apart or together could keep this from the node of its volume.
-        let settings = PodSettings {
-            affinity: None,
-            topology_spread_constraints: None,
-            ..settings.cloned().unwrap_or_default()
-        };
+        let mut settings = settings.cloned().unwrap_or_default();
+        (settings.affinity, settings.topology_spread_constraints) = (None, None);
         Ok(flags.users.pod(workload, &names::child(&parent.name_any(), &name), &settings))
     }
 }

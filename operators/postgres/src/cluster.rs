@@ -1,7 +1,7 @@
 //! One pass of a `postgresql`: provide, observe, plan, act.
 
 use postgres_api::{CONTROLLER, CONTROLLER_ANNOTATION, PostgresArchive, Postgresql};
-use windvane::{Stance, StatusOf, k8s_openapi::api::policy::v1::PodDisruptionBudget, prelude::*};
+use windvane::{Stance, StatusOf, prelude::*};
 use windvane_stateful::{agent::Flags, schedule, store::Location};
 
 use crate::{

@@ -1,6 +1,6 @@
 //! One pass of a ValkeyCluster: provide, observe, plan, act.
 
-use windvane::{k8s_openapi::api::policy::v1::PodDisruptionBudget, prelude::*};
+use windvane::prelude::*;
 use windvane_stateful::{agent::Flags, pods::PodReading};
 
 use crate::{

@@ -5,10 +5,7 @@
 use std::collections::BTreeMap;
 
 use windvane::{
-    k8s_openapi::{
-        api::{core::v1::PodAffinityTerm, policy::v1::PodDisruptionBudget},
-        apimachinery::pkg::apis::meta::v1::LabelSelector,
-    },
+    k8s_openapi::{api::core::v1::PodAffinityTerm, apimachinery::pkg::apis::meta::v1::LabelSelector},
     kube::core::ObjectMeta,
     prelude::*,
     serde_json::json,
@@ -75,7 +72,7 @@ impl Objects<'_> {
     /// A drain may take one member, and only while all are there.
     pub fn budget(&self, members: usize) -> PodDisruptionBudget {
         let least = u16::try_from(members.saturating_sub(1)).unwrap_or(u16::MAX);
-        pods::budget(&self.name(""), self.workload().labels().clone(), least)
+        self.workload().disruption_budget(least.into())
     }
 
     pub fn claim(&self, seat: Seat) -> PersistentVolumeClaim {

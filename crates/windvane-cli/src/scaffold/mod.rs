@@ -97,7 +97,8 @@ impl New {
         plan.add(CONTROLLER, template!("workload_controller.rs"));
         plan.write(None)?;
         eprintln!(
-            "Next:\n  cd {}\n  cargo test\n  windvane run",
+            "Its kind is {}; --kind chooses another. Next:\n  cd {}\n  cargo test\n  windvane run",
+            kind.camel,
             shlex::try_quote(&self.path.to_string_lossy())?
         );
         Ok(())
@@ -168,7 +169,11 @@ fn home_of(sources: &Sources, kind: &KindName) -> Result<String> {
         (Some(own), _) => Ok(own.module.clone()),
         (None, Some(module)) => Ok(format!("windvane::k8s_openapi::api::{module}")),
         (None, None) => {
-            bail!("{0} is neither the project's nor built in: `windvane add api {0}` makes it", kind.camel)
+            let own = Vec::from_iter(sources.kind_names()).join(", ");
+            bail!(
+                "{0} is neither built in nor among the project's kinds ({own}): `windvane add api {0}` makes it",
+                kind.camel
+            )
         }
     }
 }

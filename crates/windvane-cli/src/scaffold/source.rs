@@ -55,6 +55,10 @@ impl Sources {
         Ok(sources)
     }
 
+    pub fn kind_names(&self) -> impl Iterator<Item = &str> {
+        self.kinds.iter().map(|kind| &*kind.name)
+    }
+
     pub fn kind(&self, name: &str) -> Option<&OwnKind> {
         self.kinds.iter().find(|kind| kind.name == name)
     }

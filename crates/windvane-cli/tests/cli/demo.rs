@@ -8,7 +8,7 @@ use crate::user::{Background, User, eventually};
 const ORDINARY: u32 = 65534;
 
 #[test]
-fn for_an_ordinary_user_the_demo_shows_each_result_and_leaves_nothing() {
+fn for_an_ordinary_user_the_demo_shows_what_the_readme_does_and_leaves_nothing() {
     let user = User::new();
     let mut demo =
         user.shell("PGHOSTADDR=127.0.0.2 PGSSLMODE=disable WINDVANE_NAMESPACES=other ./windvane demo");
@@ -21,15 +21,8 @@ fn for_an_ordinary_user_the_demo_shows_each_result_and_leaves_nothing() {
     let output = demo.output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     let shown = String::from_utf8(output.stdout).unwrap();
-    let rows: Vec<&str> = shown.lines().filter(|line| line.starts_with("     ")).map(str::trim).collect();
-    assert_eq!(
-        rows,
-        [
-            "default/first-student | alex | 23 | canada",
-            "default/first-student | alex | 24 | norway",
-            "(no rows)"
-        ]
-    );
+    let promised = include_str!("../../../../README.md").split("```text\n").nth(1).unwrap();
+    assert!(shown.starts_with(promised.split("```").next().unwrap()), "{shown}");
     assert_eq!(user.processes(), [""; 0]);
     user.wait_for_nothing_left();
 }

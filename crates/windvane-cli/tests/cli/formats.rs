@@ -81,6 +81,8 @@ fn the_chart_says_what_the_yaml_says_and_never_harms_a_crd() {
     assert_eq!(user.in_lab(generate), chart);
     user.in_lab("! grep -rE 'helm.sh/hook|lookup' dist/helm/templates");
     user.in_lab("helm lint --strict dist/helm; windvane check dist/helm; windvane check");
+    let crds_alone = in_lab("windvane check --strict dist/helm/files/crds");
+    assert!(user.refused(&crds_alone).contains("nothing here runs the operator"));
     assert!(user.refused(&in_lab("helm template dist/helm --set replica=2")).contains("replica"));
 
     for line in

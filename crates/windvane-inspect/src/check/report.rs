@@ -107,6 +107,9 @@ impl Report {
             say(format!("  {}", verdict.remedy));
             say(String::new());
         }
+        if self.worst().is_some() {
+            say("Where a rule must be broken, say why: --except RULE=REASON, or Operator::except.".into());
+        }
         for (heading, outcome) in [("Exceptions", Outcome::Excepted), ("Not judged", Outcome::NotJudged)] {
             for (at, verdict) in self.with(outcome).enumerate() {
                 if at == 0 {

@@ -149,6 +149,11 @@ impl Subject {
         self.all("ClusterServiceVersion")
     }
 
+    /// Whether it has what runs the operator. Most rules cannot be judged without that.
+    pub fn has_workload(&self) -> bool {
+        !self.pods().is_empty()
+    }
+
     pub(super) fn pods(&self) -> Vec<Pods<'_>> {
         let workloads =
             ["Deployment", "StatefulSet", "DaemonSet"].into_iter().flat_map(|kind| self.all(kind));

@@ -44,6 +44,8 @@ pub(super) struct Expectation {
     pub took: Duration,
     /// Whether the operator accepts the step, and so answers for its children after it.
     pub is_sound: bool,
+    /// An object that is not ready after it.
+    pub troubled: Option<String>,
     /// Whether the user has deleted all the objects that the operator serves.
     pub is_cleared: bool,
 }
@@ -81,11 +83,13 @@ impl Baseline {
                     chance.entry(label.clone()).or_default().extend(closest.into_iter().flatten());
                 }
             }
-            let is_sound = !stage.scenario.steps[at].is_invalid && !one.snapshot.world.is_troubled();
+            let troubled = one.snapshot.world.troubled();
+            let is_sound = !stage.scenario.steps[at].is_invalid && troubled.is_none();
             steps.push(Expectation {
                 picture,
                 took: one.took.max(other.took),
                 is_sound,
+                troubled,
                 is_cleared: is_cleared(stage, &one.snapshot),
             });
         }

@@ -172,10 +172,13 @@ impl Campaign {
         report.failures.sort_by_key(|failure| (failure.step, place(&failure.run)));
         report.exemptions = baseline.exemptions.iter().map(ToString::to_string).collect();
         if baseline.steps.iter().all(|step| !step.is_sound || step.is_cleared) {
-            report.exemptions.push(
-                "everything, from child-deleted, child-edited, watch-skip: the operator is never ready"
-                    .into(),
-            );
+            let troubled = baseline.steps.iter().rev().find_map(|step| step.troubled.as_deref());
+            report.exemptions.push(format!(
+                "everything, from child-deleted, child-edited, watch-skip: after no step is all ready{}",
+                troubled
+                    .map(|it| format!(". {it} is not: if it needs pods to run, use a lab with nodes"))
+                    .unwrap_or_default()
+            ));
         }
         let chance = baseline.chance.iter().flat_map(|(label, paths)| {
             paths.iter().map(move |path| format!("{label}, its {}", path.join(".")))

@@ -250,14 +250,19 @@ impl World {
         })
     }
 
-    /// Whether the operator says of a user's object that it cannot make it so.
-    pub fn is_troubled(&self) -> bool {
+    /// A user's object of which the operator says that it cannot make it so.
+    pub fn troubled(&self) -> Option<String> {
         let theirs = self
             .ours()
             .filter(|(_, entry)| entry.exists && entry.origin == Some(Origin::User) && entry.has_our_status);
-        theirs.map(|(_, entry)| &entry.object).any(|object| {
+        let object = theirs.map(|(_, entry)| &entry.object).find(|object| {
             condition(object, "Ready") == Some(false) || condition(object, "Stalled") == Some(true)
-        })
+        })?;
+        Some(
+            [&object["kind"], &object["metadata"]["name"]]
+                .map(|word| word.as_str().unwrap_or_default())
+                .join(" "),
+        )
     }
 }
 

@@ -12,19 +12,26 @@
 
 mod process;
 mod readiness;
+mod settings;
 mod workload;
+
+use std::collections::BTreeMap;
 
 use k8s_openapi::{
     ByteString,
-    api::core::v1::{
-        ConfigMap, PersistentVolumeClaim, PersistentVolumeClaimSpec, Secret, VolumeResourceRequirements,
+    api::{
+        core::v1::{
+            ConfigMap, PersistentVolumeClaim, PersistentVolumeClaimSpec, Secret, VolumeResourceRequirements,
+        },
+        policy::v1::{PodDisruptionBudget, PodDisruptionBudgetSpec},
     },
-    apimachinery::pkg::api::resource::Quantity,
+    apimachinery::pkg::{api::resource::Quantity, apis::meta::v1::LabelSelector, util::intstr::IntOrString},
 };
 use kube::core::ObjectMeta;
 
 pub use process::Process;
 pub use readiness::Readiness;
+pub use settings::PodSettings;
 pub use workload::Workload;
 
 /// Metadata with just a name. [`apply`](crate::Context::apply) adds the rest.
@@ -56,4 +63,14 @@ pub fn volume_claim(name: &str, size: &str) -> PersistentVolumeClaim {
         ..PersistentVolumeClaimSpec::default()
     };
     PersistentVolumeClaim { metadata: metadata(name), spec: Some(spec), status: None }
+}
+
+/// A drain must leave `least` of the pods with these labels ready. See also [`Workload::disruption_budget`].
+pub fn disruption_budget(name: &str, labels: BTreeMap<String, String>, least: i32) -> PodDisruptionBudget {
+    let spec = PodDisruptionBudgetSpec {
+        min_available: Some(IntOrString::Int(least)),
+        selector: Some(LabelSelector { match_labels: Some(labels), match_expressions: None }),
+        ..PodDisruptionBudgetSpec::default()
+    };
+    PodDisruptionBudget { metadata: metadata(name), spec: Some(spec), status: None }
 }

@@ -2,7 +2,8 @@ use k8s_openapi::{
     api::core::v1::{
         Capabilities, ConfigMapVolumeSource, Container, ContainerPort, EmptyDirVolumeSource, EnvVar,
         EnvVarSource, HTTPGetAction, ObjectFieldSelector, PersistentVolumeClaimVolumeSource, Probe,
-        SecretKeySelector, SecretVolumeSource, SecurityContext, TCPSocketAction, Volume, VolumeMount,
+        ResourceRequirements, SecretKeySelector, SecretVolumeSource, SecurityContext, TCPSocketAction,
+        Volume, VolumeMount,
     },
     apimachinery::pkg::{api::resource::Quantity, util::intstr::IntOrString},
 };
@@ -111,6 +112,12 @@ impl Process {
         let requests =
             [("cpu", cpu), ("memory", memory)].map(|(name, amount)| (name.into(), Quantity(amount.into())));
         self.container.resources.get_or_insert_default().requests = Some(requests.into());
+        self
+    }
+
+    /// The requests and limits that the parent's user asks for, if any, in place of those set so far.
+    pub fn resources(mut self, resources: Option<&ResourceRequirements>) -> Self {
+        self.container.resources = resources.cloned().or(self.container.resources);
         self
     }
 

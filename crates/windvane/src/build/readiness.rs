@@ -13,6 +13,11 @@ pub trait Readiness: Sealed {
 
     /// Whether its rollout is complete; for a Job, whether it has succeeded.
     fn is_ready(&self) -> bool;
+
+    /// Whether it has ended badly, and for good. Only a Job or a Pod can.
+    fn has_failed(&self) -> bool {
+        false
+    }
 }
 
 impl Sealed for DaemonSet {}
@@ -78,6 +83,11 @@ impl Readiness for Job {
         let mut conditions = self.status.iter().flat_map(|status| status.conditions.iter().flatten());
         conditions.any(|condition| condition.type_ == "Complete" && condition.status == "True")
     }
+
+    fn has_failed(&self) -> bool {
+        let mut conditions = self.status.iter().flat_map(|status| status.conditions.iter().flatten());
+        conditions.any(|condition| condition.type_ == "Failed" && condition.status == "True")
+    }
 }
 
 impl Readiness for Pod {
@@ -88,5 +98,9 @@ impl Readiness for Pod {
     fn is_ready(&self) -> bool {
         let mut conditions = self.status.iter().flat_map(|status| status.conditions.iter().flatten());
         conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
+    }
+
+    fn has_failed(&self) -> bool {
+        self.status.iter().any(|status| status.phase.as_deref() == Some("Failed"))
     }
 }

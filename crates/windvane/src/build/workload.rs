@@ -5,16 +5,20 @@ use k8s_openapi::{
         apps::v1::{DaemonSet, DaemonSetSpec, Deployment, DeploymentSpec, StatefulSet, StatefulSetSpec},
         batch::v1::{Job, JobSpec},
         core::v1::{
-            PodSecurityContext, PodSpec, PodTemplateSpec, SeccompProfile, Service, ServicePort, ServiceSpec,
-            TopologySpreadConstraint, Volume,
+            PodAffinityTerm, PodAntiAffinity, PodSecurityContext, PodSpec, PodTemplateSpec, SeccompProfile,
+            Service, ServicePort, ServiceSpec, TopologySpreadConstraint, Volume, WeightedPodAffinityTerm,
         },
+        policy::v1::PodDisruptionBudget,
     },
     apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString},
 };
 use kube::{ResourceExt, core::ObjectMeta};
 
-use super::Process;
+use super::{PodSettings, Process};
 use crate::{Object, names};
+
+const INPUTS_ANNOTATION: &str = "windvane.dev/inputs";
+const HOSTNAME: &str = "kubernetes.io/hostname";
 
 /// A set of like pods that belongs to a parent, and the objects that run and expose it.
 ///
@@ -28,6 +32,8 @@ pub struct Workload {
     labels: BTreeMap<String, String>,
     replicas: Option<i32>,
     pod: PodSpec,
+    /// The pods' own labels and annotations.
+    marks: [BTreeMap<String, String>; 2],
 }
 
 impl Workload {
@@ -53,15 +59,20 @@ impl Workload {
             }),
             ..TopologySpreadConstraint::default()
         };
-        let topology_spread_constraints =
-            Some(["kubernetes.io/hostname", "topology.kubernetes.io/zone"].map(spread).into());
+        let topology_spread_constraints = Some([HOSTNAME, "topology.kubernetes.io/zone"].map(spread).into());
         let pod = PodSpec {
             security_context,
             topology_spread_constraints,
             automount_service_account_token: Some(false),
             ..PodSpec::default()
         };
-        Self { name: names::child(&instance, component), labels, replicas: None, pod }
+        Self {
+            name: names::child(&instance, component),
+            labels,
+            replicas: None,
+            pod,
+            marks: Default::default(),
+        }
     }
 
     /// Adds a container: a [`Process`], or a plain `Container`.
@@ -95,6 +106,44 @@ impl Workload {
     pub fn user(mut self, id: u32) -> Self {
         let (context, id) = (self.pod.security_context.get_or_insert_default(), Some(id.into()));
         (context.run_as_user, context.run_as_group, context.fs_group) = (id, id, id);
+        self
+    }
+
+    /// Places and marks the pods as the parent's user asks. With `None` they still keep off each other's nodes
+    /// where they can.
+    pub fn settings(mut self, settings: Option<&PodSettings>) -> Self {
+        let given = settings.cloned().unwrap_or_default();
+        let apart = PodAffinityTerm {
+            topology_key: HOSTNAME.into(),
+            label_selector: Some(self.selector()),
+            ..PodAffinityTerm::default()
+        };
+        let pod = &mut self.pod;
+        pod.affinity = given.affinity.or(pod.affinity.take());
+        pod.affinity.get_or_insert_default().pod_anti_affinity.get_or_insert(PodAntiAffinity {
+            preferred_during_scheduling_ignored_during_execution: Some(vec![WeightedPodAffinityTerm {
+                weight: 100,
+                pod_affinity_term: apart,
+            }]),
+            required_during_scheduling_ignored_during_execution: None,
+        });
+        pod.topology_spread_constraints =
+            given.topology_spread_constraints.or(pod.topology_spread_constraints.take());
+        pod.node_selector = given.node_selector.or(pod.node_selector.take());
+        pod.tolerations = given.tolerations.or(pod.tolerations.take());
+        pod.priority_class_name = given.priority_class_name.or(pod.priority_class_name.take());
+        pod.image_pull_secrets = given.image_pull_secrets.or(pod.image_pull_secrets.take());
+        for (marks, given) in self.marks.iter_mut().zip([given.labels, given.annotations]) {
+            marks.extend(given.into_iter().flatten());
+        }
+        given.user.into_iter().fold(self, Self::user)
+    }
+
+    /// Has the pods replaced when this changes: for what they read only as they start, such as a mounted file.
+    /// A digest of it is on each pod, so a weak secret could be guessed from that.
+    pub fn restart_on(mut self, input: impl AsRef<[u8]>) -> Self {
+        let digest = self.marks[1].entry(INPUTS_ANNOTATION.into()).or_default();
+        *digest = names::digest([digest.as_bytes(), input.as_ref()].concat());
         self
     }
 
@@ -178,6 +227,11 @@ impl Workload {
         service
     }
 
+    /// A drain must leave `least` of its pods ready.
+    pub fn disruption_budget(&self, least: i32) -> PodDisruptionBudget {
+        super::disruption_budget(&self.name, self.labels.clone(), least)
+    }
+
     fn metadata(&self) -> ObjectMeta {
         ObjectMeta { labels: Some(self.labels.clone()), ..super::metadata(&self.name) }
     }
@@ -188,9 +242,42 @@ impl Workload {
 
     /// What each of its pods is made from.
     pub fn template(&self) -> PodTemplateSpec {
-        PodTemplateSpec {
-            metadata: Some(ObjectMeta { name: None, ..self.metadata() }),
-            spec: Some(self.pod.clone()),
-        }
+        let [mut labels, annotations] = self.marks.clone();
+        labels.extend(self.labels.clone());
+        let annotations = Some(annotations).filter(|all| !all.is_empty());
+        let metadata = ObjectMeta { labels: Some(labels), annotations, ..ObjectMeta::default() };
+        PodTemplateSpec { metadata: Some(metadata), spec: Some(self.pod.clone()) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn web() -> Workload {
+        Workload::new(&crate::build::config_map("shop", [("", "")]), "web")
+    }
+
+    #[test]
+    fn a_users_settings_reach_the_pods_and_cannot_change_what_selects_them() {
+        let given = json!({"labels": {"a": "b", "app.kubernetes.io/component": "x"}, "nodeSelector": {"c": "d"}, "user": 7});
+        let workload = web().user(1).settings(Some(&serde_json::from_value(given).unwrap()));
+        let (pod, mut labels) = (json!(workload.template()), web().labels().clone());
+        assert_eq!(workload.deployment().spec.unwrap().selector.match_labels.as_ref(), Some(&labels));
+        labels.insert("a".into(), "b".into());
+        assert_eq!(pod["metadata"], json!({"labels": labels}));
+        assert_eq!(
+            (&pod["spec"]["nodeSelector"]["c"], &pod["spec"]["securityContext"]["runAsUser"]),
+            (&json!("d"), &json!(7))
+        );
+    }
+
+    #[test]
+    fn a_change_to_any_input_changes_the_template() {
+        let of = |one, other| web().restart_on(one).restart_on(other).template();
+        assert_eq!(of("a", "b"), of("a", "b"));
+        assert!(of("a", "b") != of("c", "b") && of("a", "b") != of("a", "c"));
     }
 }

@@ -80,8 +80,8 @@ impl<'a> EnsureCredentials<'a> {
     }
 
     /// A value that is not generated, and is applied like any other field.
-    pub fn value(mut self, key: &str, value: impl Into<Vec<u8>>) -> Self {
-        self.fixed.insert(key.to_owned(), ByteString(value.into()));
+    pub fn value(mut self, key: &str, value: impl AsRef<[u8]>) -> Self {
+        self.fixed.insert(key.to_owned(), ByteString(value.as_ref().into()));
         self
     }
 

@@ -1,9 +1,6 @@
 //! Changing what others own: fields, eviction and other subresources.
 
-use windvane::{
-    Eviction, Scale, StatusOf,
-    k8s_openapi::api::{autoscaling, policy::v1::PodDisruptionBudget},
-};
+use windvane::{Eviction, Scale, StatusOf, k8s_openapi::api::autoscaling};
 
 use crate::fixture::*;
 

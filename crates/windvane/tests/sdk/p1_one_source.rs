@@ -54,7 +54,9 @@ enum Finish {
 async fn rules_defaults_and_columns_are_in_force_at_the_server() {
     let cluster = TestCluster::new().await;
     let operator = Operator::new("shelves").resource::<Shelf>();
-    cluster.install_crd(operator.manifests(&Install::default()).unwrap().crds.remove(0)).await;
+    let manifests = operator.manifests(&Install::default()).unwrap();
+    assert!(!manifests.to_json().contains(" null"));
+    cluster.install_crd(manifests.crds[0].clone()).await;
     let name = cluster.unique("shelf");
     let apply = async |name: &str, spec| {
         cluster.try_apply::<Shelf>(&json!({"metadata": {"name": name}, "spec": spec})).await

@@ -14,12 +14,7 @@ use objects::{API_SERVER, CONTROLLER_MANAGER, Objects};
 use observe::{Address, MACHINES};
 pub use plan::KUBELET_SKEW;
 use secrets::{Digests, Issuer};
-use windvane::{
-    Credentials,
-    k8s_openapi::api::{core::v1::ServiceAccount, policy::v1::PodDisruptionBudget},
-    kube::Api,
-    prelude::*,
-};
+use windvane::{Credentials, k8s_openapi::api::core::v1::ServiceAccount, kube::Api, prelude::*};
 use windvane_stateful::pods::{PodReading, Users, refusal};
 
 use crate::{keys, tenant, vault};

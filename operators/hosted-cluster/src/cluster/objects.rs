@@ -11,7 +11,6 @@ use windvane::{
             core::v1::{
                 Container, Lifecycle, LifecycleHandler, Probe, ServicePort, ServiceSpec, SleepAction,
             },
-            policy::v1::PodDisruptionBudget,
         },
         apimachinery::pkg::util::intstr::IntOrString,
     },
@@ -226,11 +225,7 @@ impl<'a> Objects<'a> {
 
     /// A lone API server can be drained, since nothing else would ever let its node go.
     pub fn budget(&self) -> PodDisruptionBudget {
-        let budget = pods::budget(
-            API_SERVER,
-            self.workload(API_SERVER).labels().clone(),
-            self.cluster.spec.replicas - 1,
-        );
+        let budget = self.workload(API_SERVER).disruption_budget(i32::from(self.cluster.spec.replicas) - 1);
         PodDisruptionBudget { metadata: self.metadata(API_SERVER), ..budget }
     }
 

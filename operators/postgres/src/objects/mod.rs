@@ -7,16 +7,13 @@ mod pod;
 use postgres_api::{PostgresArchive, Postgresql, Tls};
 use windvane::{
     k8s_openapi::{
-        api::{
-            core::v1::{PersistentVolumeClaimSpec, ServicePort, ServiceSpec},
-            policy::v1::PodDisruptionBudget,
-        },
+        api::core::v1::{PersistentVolumeClaimSpec, ServicePort, ServiceSpec},
         apimachinery::pkg::util::intstr::IntOrString,
     },
     kube::core::ObjectMeta,
     prelude::*,
 };
-use windvane_stateful::{agent::Flags, members::Labels, pods};
+use windvane_stateful::{agent::Flags, members::Labels};
 
 use crate::{
     agent::protocol::PORT,
@@ -158,7 +155,11 @@ impl Objects<'_> {
     pub fn budgets(&self) -> [PodDisruptionBudget; 2] {
         let instances = self.wanted.wish.instances;
         [(MASTER, u8::from(instances > 1)), (REPLICA, instances.saturating_sub(2))].map(|(role, least)| {
-            pods::budget(&format!("postgres-{}-{role}", self.name()), self.selector(Some(role)), least)
+            build::disruption_budget(
+                &format!("postgres-{}-{role}", self.name()),
+                self.selector(Some(role)),
+                i32::from(least),
+            )
         })
     }
 

@@ -43,16 +43,16 @@ impl Objects<'_> {
         let flags = self.flags.with_agent(self.agent_image());
         let workload =
             flags.inject(self.workload(), process, &Vec::from_iter(arguments.iter().map(String::as_str)))?;
-        let settings = PodSettings {
-            labels: Some(self.labels().into_iter().chain([(SEAT_LABEL.into(), seat.to_string())]).collect()),
-            annotations: spec.pod_annotations.clone(),
-            tolerations: spec.tolerations.clone(),
-            affinity: Some(Affinity { node_affinity: spec.node_affinity.clone(), ..Affinity::default() }),
-            topology_spread_constraints: spec.topology_spread_constraints.clone(),
-            priority_class_name: spec.pod_priority_class_name.clone(),
-            user: spec.spilo_run_as_user,
-            ..PodSettings::default()
-        };
+        let mut settings = PodSettings::default();
+        settings.labels =
+            Some(self.labels().into_iter().chain([(SEAT_LABEL.into(), seat.to_string())]).collect());
+        settings.annotations = spec.pod_annotations.clone();
+        settings.tolerations = spec.tolerations.clone();
+        settings.affinity =
+            Some(Affinity { node_affinity: spec.node_affinity.clone(), ..Affinity::default() });
+        settings.topology_spread_constraints = spec.topology_spread_constraints.clone();
+        settings.priority_class_name = spec.pod_priority_class_name.clone();
+        settings.user = spec.spilo_run_as_user;
         let mut pod = flags.users.pod(workload, &name, &settings);
         pods::stamp(&mut pod, self.digest());
         pod.annotations_mut().extend(origin.map(|it| (ORIGIN_ANNOTATION.into(), pods::digest(json!(it)))));

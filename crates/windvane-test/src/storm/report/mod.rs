@@ -14,6 +14,7 @@ use super::{Difference, Oracle};
 
 /// How many of a failure's differences the summary shows.
 const SHOWN: usize = 4;
+const CHANCE: &str = "Differs by chance, and is not compared";
 
 /// The result of a campaign. It displays as a summary, and holds no value of any Secret.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -178,7 +179,7 @@ impl Report {
             ("Failed once, and not again", unconfirmed.collect()),
             ("Found no occasion", missed.collect()),
             ("Exempt", self.exemptions.clone()),
-            ("Differs by chance, and is not compared", self.chance.clone()),
+            (CHANCE, self.chance.clone()),
             ("Granted, and never used in this campaign", self.unused_permissions.clone().unwrap_or_default()),
         ];
         notes.retain(|(_, lines): &(_, Vec<_>)| !lines.is_empty());
@@ -202,7 +203,11 @@ impl fmt::Display for Report {
             }
             writeln!(f, "  replay: {}\n", failure.replay)?;
         }
-        for (heading, lines) in self.notes() {
+        for (heading, mut lines) in self.notes() {
+            if heading == CHANCE && lines.len() > SHOWN {
+                let more = lines.split_off(SHOWN).len();
+                lines.push(format!("and {more} more, which report.html has"));
+            }
             writeln!(f, "{heading}:\n  {}\n", lines.join("\n  "))?;
         }
         write!(f, "{}: {}", self.operator, self.headline())
