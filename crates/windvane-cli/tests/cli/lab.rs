@@ -44,7 +44,7 @@ fn a_lab_whose_server_dies_is_down_and_can_be_started_again() {
     let doomed = r#"#!/bin/sh
         here=${0%/*}; "$here/real-etcd" "$@" & until [ -e "$here/die" ]; do /bin/sleep 0.1; done; kill -s KILL $!"#;
     fs::write(user.path("own/etcd"), doomed).unwrap();
-    user.ok("chmod +x own/etcd; windvane lab up --bin own; touch own/die");
+    user.ok("chmod +x own/etcd; windvane lab up --programs own; touch own/die");
     user.wait_for_nothing_left();
     assert!(user.refused("windvane lab env").contains("is not up"));
     user.ok("windvane lab up; windvane lab env; windvane lab down");
@@ -54,10 +54,10 @@ fn a_lab_whose_server_dies_is_down_and_can_be_started_again() {
 fn a_folder_of_programs_serves_with_nothing_installed_and_its_faults_are_named() {
     let user = User::new();
     user.ok("mkdir own; mv home/programs installed; ln -s \"$PWD\"/installed/kubernetes-*/bin/kube-* own/");
-    assert!(user.refused("windvane lab up --bin own").contains("has no `etcd`"));
+    assert!(user.refused("windvane lab up --programs own").contains("has no `etcd`"));
 
     user.ok(r"printf '#!/bin/sh\necho out of cheese; exit 1' >own/etcd; chmod +x own/etcd");
-    let said = user.refused("windvane lab up --bin own");
+    let said = user.refused("windvane lab up --programs own");
     assert!(said.contains("etcd has ended") && said.contains("out of cheese"), "{said}");
 
     user.ok("ln -sf \"$PWD\"/installed/kubernetes-*/bin/etcd own/; WINDVANE_LAB_PROGRAMS=own windvane lab up; windvane lab down");
