@@ -121,6 +121,7 @@ pub fn name(pod: &mut PodSpec, cluster: &impl Object, member: &str) {
     (pod.hostname, pod.subdomain) = (Some(member.into()), Some(domain(cluster)));
 }
 
-fn domain(cluster: &impl Object) -> String {
+/// The name of the Service that gives the members theirs.
+pub fn domain(cluster: &impl Object) -> String {
     names::child(&cluster.name_any(), "members")
 }

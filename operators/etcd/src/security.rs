@@ -37,7 +37,7 @@ pub async fn provide(
         .in_use(has_data)
         .await?;
 
-    let members = flags.member_hosts(&objects.name("members"), cluster);
+    let members = flags.member_hosts(&windvane_stateful::members::domain(cluster), cluster);
     let all = [&members[..], &flags.hosts(&objects.name(""), cluster), &["localhost".into()]].concat();
     let (tls, subject) = (&objects.name("tls"), |name, hosts| Subject { name, group: None, hosts });
     let server = CLIENTS.keep(cx, &credentials, tls, "", &subject("server", &all)).await?;

@@ -42,7 +42,7 @@ pub async fn provide(cx: &Cx, objects: &Objects<'_>, is_in_use: bool) -> Result<
     };
     let (password, admin_password) = (read(PASSWORD)?, read(ADMIN_PASSWORD)?);
 
-    let members = flags.member_hosts(&objects.name("members"), cluster);
+    let members = flags.member_hosts(&windvane_stateful::members::domain(cluster), cluster);
     let hosts = [members, flags.hosts(&objects.name(""), cluster), vec!["localhost".into()]].concat();
     let subject = Subject { name: "member", group: None, hosts: &hosts };
     let identity = AUTHORITY.keep(cx, &credentials, objects.name("members"), "", &subject).await?;

@@ -80,14 +80,17 @@ impl Readiness for Job {
     }
 
     fn is_ready(&self) -> bool {
-        let mut conditions = self.status.iter().flat_map(|status| status.conditions.iter().flatten());
-        conditions.any(|condition| condition.type_ == "Complete" && condition.status == "True")
+        has_ended(self, "Complete")
     }
 
     fn has_failed(&self) -> bool {
-        let mut conditions = self.status.iter().flat_map(|status| status.conditions.iter().flatten());
-        conditions.any(|condition| condition.type_ == "Failed" && condition.status == "True")
+        has_ended(self, "Failed")
     }
+}
+
+fn has_ended(job: &Job, outcome: &str) -> bool {
+    let mut conditions = job.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    conditions.any(|condition| condition.type_ == outcome && condition.status == "True")
 }
 
 impl Readiness for Pod {

@@ -32,8 +32,9 @@ pub struct Workload {
     labels: BTreeMap<String, String>,
     replicas: Option<i32>,
     pod: PodSpec,
-    /// The pods' own labels and annotations.
-    marks: [BTreeMap<String, String>; 2],
+    /// Besides those that select the pods.
+    pod_labels: BTreeMap<String, String>,
+    pod_annotations: BTreeMap<String, String>,
 }
 
 impl Workload {
@@ -71,7 +72,8 @@ impl Workload {
             labels,
             replicas: None,
             pod,
-            marks: Default::default(),
+            pod_labels: BTreeMap::new(),
+            pod_annotations: BTreeMap::new(),
         }
     }
 
@@ -133,16 +135,15 @@ impl Workload {
         pod.tolerations = given.tolerations.or(pod.tolerations.take());
         pod.priority_class_name = given.priority_class_name.or(pod.priority_class_name.take());
         pod.image_pull_secrets = given.image_pull_secrets.or(pod.image_pull_secrets.take());
-        for (marks, given) in self.marks.iter_mut().zip([given.labels, given.annotations]) {
-            marks.extend(given.into_iter().flatten());
-        }
+        self.pod_labels.extend(given.labels.into_iter().flatten());
+        self.pod_annotations.extend(given.annotations.into_iter().flatten());
         given.user.into_iter().fold(self, Self::user)
     }
 
     /// Has the pods replaced when this changes: for what they read only as they start, such as a mounted file.
     /// A digest of it is on each pod, so a weak secret could be guessed from that.
     pub fn restart_on(mut self, input: impl AsRef<[u8]>) -> Self {
-        let digest = self.marks[1].entry(INPUTS_ANNOTATION.into()).or_default();
+        let digest = self.pod_annotations.entry(INPUTS_ANNOTATION.into()).or_default();
         *digest = names::digest([digest.as_bytes(), input.as_ref()].concat());
         self
     }
@@ -242,9 +243,9 @@ impl Workload {
 
     /// What each of its pods is made from.
     pub fn template(&self) -> PodTemplateSpec {
-        let [mut labels, annotations] = self.marks.clone();
+        let mut labels = self.pod_labels.clone();
         labels.extend(self.labels.clone());
-        let annotations = Some(annotations).filter(|all| !all.is_empty());
+        let annotations = Some(self.pod_annotations.clone()).filter(|all| !all.is_empty());
         let metadata = ObjectMeta { labels: Some(labels), annotations, ..ObjectMeta::default() };
         PodTemplateSpec { metadata: Some(metadata), spec: Some(self.pod.clone()) }
     }
