@@ -15,6 +15,7 @@
 //! | [`files`] | changing an agent's files so that a power cut leaves them whole |
 //! | [`members`] | the pods and claims of a cluster, by seat |
 //! | [`pods`] | the settings that users have for pods, and what a pod's status means |
+//! | [`program`] | running a database's programs, and saying why one has failed |
 //! | [`rolling`] | the order in which members may be disturbed |
 //! | [`schedule`] | when a backup is due, and which have expired |
 //! | [`store`] | S3 and volumes, as places for files |
@@ -27,6 +28,7 @@ pub mod errand;
 pub mod files;
 pub mod members;
 pub mod pods;
+pub mod program;
 pub mod rolling;
 pub mod schedule;
 pub mod store;

@@ -14,6 +14,7 @@ use tokio::{
     time::sleep,
 };
 use windvane::{Error, Result, jiff::Timestamp, serde_json};
+use windvane_stateful::program;
 
 use super::{
     Options,
@@ -25,7 +26,6 @@ pub const LOCAL_URL: &str = "http://127.0.0.1:2381";
 /// It hands over its leadership first, which takes a while with no quorum.
 const STOP_LIMIT: Duration = Duration::from_secs(20);
 const LEAST_BUMP: i64 = 1_000_000_000;
-const MAX_CAUSE: usize = 400;
 
 /// What etcd, raft and bbolt say as they give up on their files. A bad flag, a full disk or a lack of
 /// permission must match none: such data is still there.
@@ -64,10 +64,9 @@ impl Options {
         begin: &[String],
         stop: impl Future<Output = ()>,
     ) -> Result<Option<Failure>> {
-        let mut command = Command::new("etcd");
+        let mut command = program::command("etcd");
         command.arg("--data-dir").arg(data).args(self.flags()).args(begin).args(&self.settings);
-        let spawned = command.stderr(Stdio::piped()).kill_on_drop(true).spawn();
-        let mut child = spawned.map_err(|error| Error::from(error).context("cannot start etcd"))?;
+        let mut child = program::spawn(command.stderr(Stdio::piped()))?;
         let (id, log) = (child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)), child.stderr.take());
 
         let mut log = BufReader::new(log.ok_or_else(|| Error::failed("etcd has no log"))?).split(b'\n');
@@ -114,12 +113,12 @@ impl Options {
 
         // This also walks every page and decodes every key.
         let status =
-            output(Command::new("etcdutl").args(["snapshot", "status", "-w", "json"]).arg(file)).await?;
-        let Status { revision } = serde_json::from_slice(&status)?;
+            output(program::command("etcdutl").args(["snapshot", "status", "-w", "json"]).arg(file)).await?;
+        let Status { revision } = serde_json::from_str(&status)?;
         // The revision becomes the time in microseconds. No cluster writes that fast, so it is past
         // all that a watcher has seen, however often and from whatever backup one has been restored.
         let bump = (Timestamp::now().as_microsecond() - revision).max(LEAST_BUMP);
-        let mut restore = Command::new("etcdutl");
+        let mut restore = program::command("etcdutl");
         restore.args(["snapshot", "restore"]).arg(file).arg("--data-dir").arg(to).args(self.alone());
         restore.args(["--name", &self.name, "--initial-advertise-peer-urls", &self.peer_url()]);
         restore.args([format!("--bump-revision={bump}"), format!("--skip-hash-check={}", !has_hash)]);
@@ -164,7 +163,7 @@ impl Failure {
         }
         let is_damage = last_words.iter().any(|words| DAMAGE.iter().any(|sign| words.contains(sign)));
         let cause = last_words.or(first_words).unwrap_or_else(|| status.to_string());
-        Self { cause: cause.chars().take(MAX_CAUSE).collect(), is_damage }
+        Self { cause: program::shortened(&cause), is_damage }
     }
 }
 
@@ -184,16 +183,9 @@ fn last_words(line: &str) -> Option<String> {
     is_last.then(|| error.map_or(msg.clone(), |error| format!("{msg}: {error}")))
 }
 
-async fn output(command: &mut Command) -> Result<Vec<u8>> {
-    let output =
-        command.kill_on_drop(true).output().await.map_err(|error| Error::from(error).context("etcdutl"))?;
-    let log = String::from_utf8_lossy(&output.stderr);
-    eprint!("{log}");
-    let said = log.lines().find_map(last_words).or(log.lines().next_back().map(str::to_owned));
-    match output.status.success() {
-        true => Ok(output.stdout),
-        false => Err(Error::failed(format_args!("etcdutl: {}", said.unwrap_or(output.status.to_string())))),
-    }
+async fn output(etcdutl: &mut Command) -> Result<String> {
+    let cause = |log: &str| log.lines().find_map(last_words).or(log.lines().next_back().map(str::to_owned));
+    program::output(etcdutl, cause).await
 }
 
 #[cfg(test)]

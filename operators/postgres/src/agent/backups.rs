@@ -10,7 +10,7 @@ use tokio_util::io::{StreamReader, SyncIoBridge};
 use windvane::{Error, Result, futures::TryStreamExt, jiff::Timestamp, serde_json};
 use windvane_stateful::{
     object_store::{ObjectStore, ObjectStoreExt, buffered::BufWriter, path::Path},
-    schedule, store,
+    program, schedule, store,
 };
 
 use super::{
@@ -149,17 +149,15 @@ async fn take(store: &Arc<dyn ObjectStore>, folder: &str, superuser: &str, bytes
         "--compress=1",
     ]);
     command.args(["--wal-method=none", "--checkpoint=fast", "--no-manifest"]);
-    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+    let mut child = program::spawn(command.stdout(Stdio::piped()).stderr(Stdio::piped()))?;
     let mut packed = child.stdout.take().ok_or_else(|| Error::failed("pg_basebackup has no output"))?;
 
     let part = (bytes / MOST_PARTS).max(LEAST_PART).try_into()?;
     let mut upload = BufWriter::with_capacity(store.clone(), Backup::file(folder, started, "tar.gz")?, part)
         .with_max_concurrency(1);
     let sent = tokio::try_join!(tokio::io::copy(&mut packed, &mut upload), child.wait_with_output());
-    let outcome = sent.map_err(Error::from).and_then(|(_, output)| match output.status.success() {
-        true => Ok(()),
-        false => Err(programs::complaint("pg_basebackup", &output.stderr)),
-    });
+    let outcome =
+        sent.map_err(Error::from).and_then(|(_, ended)| program::check(&command, &ended, programs::cause));
     if let Err(error) = outcome {
         let _ = upload.abort().await;
         return Err(error);

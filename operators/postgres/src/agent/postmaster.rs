@@ -11,6 +11,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 use windvane::{Error, Result};
+use windvane_stateful::program;
 
 use super::{disk, programs};
 
@@ -32,9 +33,9 @@ impl Postmaster {
     /// it when it is ready.
     fn spawn(mut command: Command) -> Result<Self> {
         let mask = SigSet::from(SIGHUP).thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
-        let spawned = command.stderr(Stdio::piped()).spawn();
+        let spawned = program::spawn(command.stderr(Stdio::piped()));
         mask.thread_set_mask()?;
-        let mut child = spawned.map_err(|error| Error::from(error).context("cannot start postgres"))?;
+        let mut child = spawned?;
         let log = child.stderr.take().ok_or_else(|| Error::failed("postgres has no log"))?;
         let (tell, cause) = watch::channel(None);
         tokio::spawn(async move {
@@ -46,7 +47,7 @@ impl Postmaster {
                 if line.contains("PANIC:  ")
                     || line.contains("FATAL:  ") && !line.contains("the database system is")
                 {
-                    tell.send_replace(Some(programs::without_prefix(&line).chars().take(400).collect()));
+                    tell.send_replace(Some(program::shortened(programs::without_prefix(&line))));
                 }
             }
         });

@@ -1,42 +1,32 @@
 //! PostgreSQL's programs, and how they are told where to connect.
 
-use std::{collections::BTreeMap, env, process::Stdio};
+use std::{collections::BTreeMap, env};
 
 use tokio::process::Command;
 use windvane::{Error, Result};
+use windvane_stateful::program;
 
 use super::protocol::{Address, DATA_FOLDER, Login};
 use crate::ledger::Lsn;
 
-const MAX_CAUSE: usize = 500;
-
 /// Without the user's `PG…` variables, which could send it elsewhere or give it a password.
 pub fn command(program: &str) -> Command {
-    let mut command = Command::new(program);
+    let mut command = program::command(program);
     for (name, _) in env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"PG")) {
         command.env_remove(name);
     }
-    command.env("PGDATA", DATA_FOLDER).stdin(Stdio::null()).kill_on_drop(true);
+    command.env("PGDATA", DATA_FOLDER);
     command
 }
 
-/// Runs it to its end, and returns what it has printed.
 pub async fn output(command: &mut Command) -> Result<String> {
-    let program = command.as_std().get_program().display().to_string();
-    let output = command.output().await.map_err(|error| Error::from(error).context(&program))?;
-    match output.status.success() {
-        true => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
-        false => Err(complaint(&program, &output.stderr)),
-    }
+    program::output(command, cause).await
 }
 
-/// Its log, as one short line.
-pub fn complaint(program: &str, log: &[u8]) -> Error {
-    let log = String::from_utf8_lossy(log);
-    eprint!("{log}");
+/// The end of a log, as one line.
+pub fn cause(log: &str) -> Option<String> {
     let lines = Vec::from_iter(log.lines().map(|line| without_prefix(line).trim()));
-    let last = lines[lines.len().saturating_sub(3)..].join("; ").replace(&format!("{program}: "), "");
-    Error::failed(format_args!("{program}: {}", String::from_iter(last.chars().take(MAX_CAUSE))))
+    Some(lines[lines.len().saturating_sub(3)..].join("; "))
 }
 
 /// Without the time and the process, so that one cause is one message.

@@ -17,7 +17,10 @@ use tokio::{
     time::sleep,
 };
 use windvane::{Error, Result};
-use windvane_stateful::agent::{answer, serve_plain};
+use windvane_stateful::{
+    agent::{answer, serve_plain},
+    program,
+};
 
 use crate::{
     client::Client,
@@ -91,8 +94,7 @@ fn forget_identity(options: &Options) -> Result<()> {
 fn start(options: &Options, secrets: &Secrets) -> Result<Child> {
     let file = format!("{RUN_FOLDER}/valkey.conf");
     fs::write(&file, config::render(options, secrets))?;
-    let started = tokio::process::Command::new("valkey-server").arg(file).spawn();
-    started.map_err(|error| Error::from(error).context("cannot start valkey-server"))
+    program::spawn(tokio::process::Command::new("valkey-server").arg(file))
 }
 
 /// A primary first hands over to a replica. Valkey refuses to end while its log is not yet whole, so it is asked again.
