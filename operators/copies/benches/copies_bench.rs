@@ -1,5 +1,5 @@
 //! A benchmark: from a request to the first answered query, and the space that idle copies take.
-//! `bench/copies` runs it, and `docs/operators/copies.md` has the method.
+//! `bench/operator copies` runs it, and `docs/operators/copies.md` has the method.
 
 #![allow(clippy::unwrap_used, reason = "a benchmark that cannot go on should stop")]
 

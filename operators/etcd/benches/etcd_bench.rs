@@ -1,5 +1,5 @@
 //! A benchmark: the time until three members are Ready, beside three bare pods with a fixed member
-//! list. `bench/etcd` runs it, and `docs/operators/etcd.md` has the method.
+//! list. `bench/operator etcd` runs it, and `docs/operators/etcd.md` has the method.
 
 use std::time::Instant;
 

@@ -1,5 +1,5 @@
 //! A benchmark: resharding by the operator, beside `valkey-cli --cluster rebalance` on the same cluster.
-//! `bench/valkey` runs it, and `docs/operators/valkey.md` has the method.
+//! `bench/operator valkey` runs it, and `docs/operators/valkey.md` has the method.
 
 #![allow(clippy::unwrap_used, dead_code, reason = "it uses a part of the tests' rig")]
 

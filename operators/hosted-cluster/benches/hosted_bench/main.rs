@@ -1,4 +1,4 @@
-//! Two benchmarks. `bench/hosted-cluster` runs them, and `docs/operators/hosted-cluster.md` has the methods.
+//! Two benchmarks. `bench/operator hosted-cluster` runs them, and `docs/operators/hosted-cluster.md` has the methods.
 
 #![allow(clippy::unwrap_used, reason = "a benchmark that cannot go on should stop")]
 

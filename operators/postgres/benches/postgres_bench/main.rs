@@ -1,5 +1,5 @@
 //! Two benchmarks: the time until writes resume, beside Patroni, and pgbench, beside a PostgreSQL that is
-//! set up by hand. `bench/postgres` runs them, and `docs/operators/postgres.md` has the method.
+//! set up by hand. `bench/operator postgres` runs them, and `docs/operators/postgres.md` has the method.
 
 #![allow(clippy::unwrap_used, reason = "a benchmark that fails has nothing to report")]
 
