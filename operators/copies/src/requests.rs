@@ -81,7 +81,7 @@ impl Reconciler for Resets {
             status.container_uid = container.uid();
             if let Some(Operation { revision, failure, .. }) = ended(reset, &container) {
                 (status.phase, status.failure) = (phase(failure.as_ref()), failure);
-                status.revision = revision.map(|revision| revision.name);
+                status.revision = revision;
             }
             conclude(status.phase, status.failure.as_ref(), &container)
         })

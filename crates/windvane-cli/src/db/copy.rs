@@ -90,7 +90,7 @@ pub(super) async fn reset(
     let done = session.make(&reset).await?;
     session.discard::<DataReset>(&done.name_any()).await?;
     let loaded = done.status.and_then(|status| status.fields.revision);
-    eprintln!("{container} is at {}", loaded.as_deref().unwrap_or("its image"));
+    eprintln!("{container} is at {}", loaded.as_ref().map_or("its image", |it| &it.name));
     Ok(())
 }
 

@@ -106,8 +106,10 @@ impl Create {
     async fn run(self, session: &Session) -> Result<()> {
         let Self { name, engine, from, live, version, engine_image, database, pool, finish } = self;
         let files = from.map(|path| files(&path).with_context(|| path.display().to_string())).transpose()?;
-        let (upload, live) =
-            (files.is_some().then_some(true), live.map(|binding| Live { binding, database: None }));
+        let (upload, live) = (
+            files.is_some().then_some(true),
+            live.map(|binding_secret| Live { binding_secret, database: None }),
+        );
         let source = Some(Source { upload, live, ..Source::default() }).filter(|it| *it != Source::default());
         let spec = DataImageSpec {
             engine: Some(engine),

@@ -143,7 +143,7 @@ pub struct Live {
     /// A Secret in the form of servicebinding.io: `host`, `username` and `password`, and perhaps `port`,
     /// `database`, `ca.crt` and `sslmode`.
     #[schemars(length(max = 253), regex(pattern = NAME))]
-    pub binding: String,
+    pub binding_secret: String,
     /// Which of the server's databases. Default: that of the Secret.
     #[schemars(length(min = 1, max = 63))]
     pub database: Option<String>,

@@ -1,6 +1,6 @@
 use windvane::k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
-use crate::{Contents, Home, NAME, Phase};
+use crate::{Contents, Home, NAME, Phase, Reference};
 
 /// A save of a DataContainer. It holds all that was committed before this object was made.
 #[windvane::resource(
@@ -32,7 +32,7 @@ pub struct DataRevisionStatus {
     /// The UID of its container.
     pub container_uid: Option<String>,
     /// The revision that its container had last saved or loaded. None is the image.
-    pub parent: Option<crate::Reference>,
+    pub parent: Option<Reference>,
     /// When it was seen to be done.
     pub saved_at: Option<Time>,
     /// Where it is.
@@ -47,7 +47,7 @@ pub struct DataRevisionStatus {
     version = "v1alpha1",
     status = DataResetStatus,
     column("Container", string, ".spec.container"),
-    column("Revision", string, ".status.revision"),
+    column("Revision", string, ".status.revision.name"),
     open_to(view, edit)
 )]
 #[rule("self == oldSelf", "a reset happens once: make another")]
@@ -74,5 +74,5 @@ pub struct DataResetStatus {
     /// The UID of its container.
     pub container_uid: Option<String>,
     /// The revision that was loaded. None is the image.
-    pub revision: Option<String>,
+    pub revision: Option<Reference>,
 }

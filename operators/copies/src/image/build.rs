@@ -69,7 +69,7 @@ impl<'a> Plan<'a> {
             cx.require::<ConfigMap>(name).await?;
         }
         if let Some(live) = &self.source.live {
-            cx.require::<Secret>(&live.binding).await?;
+            cx.require::<Secret>(&live.binding_secret).await?;
         }
         Ok(())
     }
@@ -93,7 +93,7 @@ impl<'a> Plan<'a> {
             process = name.into_iter().fold(process, |process, name| process.mount_config_map(path, name));
         }
         if let Some(live) = &source.live {
-            process = process.mount_secret(SOURCE, &live.binding);
+            process = process.mount_secret(SOURCE, &live.binding_secret);
         }
         let (workload, process) = flags.equip(
             Workload::new(self.image, "build"),

@@ -21,7 +21,7 @@ async fn a_mistake_is_refused_with_its_cause() {
         (json!({"engine": "oracle"}), "postgresql"),
         (json!({"engine": "mysql", "source": {}}), "give one of"),
         (json!({"engine": "mysql", "source": {"script": "", "upload": true}}), "give one of"),
-        (json!({"engine": "mysql", "source": {"live": {"binding": "b"}}}), "only PostgreSQL"),
+        (json!({"engine": "mysql", "source": {"live": {"bindingSecret": "b"}}}), "only PostgreSQL"),
         (json!({"source": {"revision": "r"}, "version": "17"}), "that revision's version"),
         (json!({"engine": "mysql", "database": "a;b"}), "database"),
         (json!({"engine": "mysql", "mask": {}}), "either script or configMap"),

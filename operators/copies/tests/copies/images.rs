@@ -37,7 +37,7 @@ async fn an_image_comes_from_nothing_a_config_map_s3_or_a_live_database() {
 
     // A copy's binding is as good as any.
     client.write("scripted", "b").await;
-    image("live", json!({"live": {"binding": "scripted-binding"}})).await;
+    image("live", json!({"live": {"bindingSecret": "scripted-binding"}})).await;
     assert_eq!(client.notes("live").await, "a b é");
     let owner = client.ask("live", "select tableowner from pg_tables where tablename = 'notes'").await;
     assert_eq!(owner.unwrap(), "Shop Owner");

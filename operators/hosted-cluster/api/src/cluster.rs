@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
 use windvane::k8s_openapi::api::core::v1::ResourceRequirements;
-use windvane_stateful::pods::PodSettings;
+use windvane_stateful::{pods::PodSettings, store::Location};
 
 use crate::{Vault, Version};
 
@@ -28,7 +28,7 @@ use crate::{Vault, Version};
         "Kubernetes cannot go back to an earlier version"
     ),
     rule(
-        "!has(self.spec.restore) || has(oldSelf.spec.restore) && self.spec.restore == oldSelf.spec.restore || !oldSelf.?status.?hasKeys.orValue(false)",
+        "!has(self.spec.restore) || has(oldSelf.spec.restore) && self.spec.restore == oldSelf.spec.restore || !oldSelf.?status.?keysMade.orValue(false)",
         "this cluster has its keys, and a restore makes a new cluster"
     ),
 )]
@@ -178,7 +178,16 @@ pub struct HostedClusterStatus {
     /// How many of those serve.
     pub ready_replicas: u8,
     /// Whether its keys have been made. They are not made twice.
-    pub has_keys: bool,
+    pub keys_made: bool,
     /// The snapshot that its etcd started from.
-    pub restored_from: Option<etcd_api::Restore>,
+    pub restored_from: Option<Snapshot>,
+}
+
+/// A snapshot of etcd in a backup.
+#[windvane::schema]
+pub struct Snapshot {
+    /// Where it is, with the Secrets as they are named in the control plane's namespace.
+    pub from: Location,
+    /// Its path there.
+    pub file: String,
 }

@@ -46,5 +46,5 @@ pub struct SshHostStatus {
     /// A word that is another each time that it is given back.
     pub last_use: Option<String>,
     /// Whether it may still have a kubelet of ours.
-    pub is_dirty: bool,
+    pub dirty: bool,
 }

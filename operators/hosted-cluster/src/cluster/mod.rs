@@ -7,8 +7,8 @@ mod plan;
 mod secrets;
 
 use addons::Addons;
-use etcd_api::{EtcdCluster, Restore};
-use hosted_cluster_api::{HostedCluster, Machine, MachineDeployment};
+use etcd_api::EtcdCluster;
+use hosted_cluster_api::{HostedCluster, Machine, MachineDeployment, Snapshot};
 pub use objects::service_address;
 use objects::{API_SERVER, CONTROLLER_MANAGER, Objects};
 use observe::{Address, MACHINES};
@@ -97,9 +97,9 @@ impl Reconciler for Clusters {
 
 /// New ones, or those of the backup. The status says that there are some before any data depends on them.
 async fn keys(objects: &Objects<'_>, cx: &Cx) -> Result<Credentials> {
-    let (spec, has_keys, now) = (&objects.cluster.spec, cx.status(|status| status.has_keys), cx.now());
+    let (spec, keys_made, now) = (&objects.cluster.spec, cx.status(|status| status.keys_made), cx.now());
     let (key, mut restored) = ((&*objects.namespace, keys::SECRET), None);
-    if !has_keys {
+    if !keys_made {
         let contents = match &spec.restore {
             Some(restore) => {
                 Some((restore, vault::Opened::new(&restore.from, cx).await?.read(&restore.file).await?))
@@ -126,18 +126,17 @@ async fn keys(objects: &Objects<'_>, cx: &Cx) -> Result<Credentials> {
         }
         cx.status(|status| {
             status.api_server_version = contents.as_ref().map(|(_, contents)| contents.version);
-            status.restored_from = contents.as_ref().map(|(restore, contents)| Restore {
-                backup: None,
-                from: Some(vault::as_lent(&restore.from, RESTORE)),
-                file: Some(contents.snapshot.clone()),
+            status.restored_from = contents.as_ref().map(|(restore, contents)| Snapshot {
+                from: vault::as_lent(&restore.from, RESTORE),
+                file: contents.snapshot.clone(),
             });
         });
         restored = contents.map(|(_, contents)| contents.keys.map(String::into_bytes));
     }
     let make = move || restored.map_or_else(|| keys::generate(now), Ok);
-    let keys = cx.credentials(key).generate(keys::ALL, make).in_use(has_keys).await?;
-    if !has_keys {
-        cx.status(|status| status.has_keys = true);
+    let keys = cx.credentials(key).generate(keys::ALL, make).in_use(keys_made).await?;
+    if !keys_made {
+        cx.status(|status| status.keys_made = true);
         cx.checkpoint().await?;
     }
     Ok(keys)

@@ -101,7 +101,7 @@ impl<'a> Objects<'a> {
     }
 
     /// Its volumes are retained, so that it can be deleted for a hibernation. They go with the namespace.
-    pub fn etcd(&self, restore: Option<etcd_api::Restore>) -> Result<EtcdCluster> {
+    pub fn etcd(&self, restore: Option<hosted_cluster_api::Snapshot>) -> Result<EtcdCluster> {
         let (spec, etcd) = (&self.cluster.spec, &self.cluster.spec.etcd);
         let given = etcd.storage.clone().unwrap_or_default();
         let storage = json!({
@@ -256,9 +256,10 @@ impl<'a> Objects<'a> {
 
     fn deployment(&self, name: &str, workload: Workload, version: Version, digest: &str) -> Deployment {
         let mut deployment = workload.deployment();
-        let mut template = self.users.template(workload, &self.cluster.spec.pods.clone().unwrap_or_default());
+        let mut template = self
+            .users
+            .template(workload.restart_on(digest), &self.cluster.spec.pods.clone().unwrap_or_default());
         let marks = template.metadata.get_or_insert_default();
-        marks.annotations.get_or_insert_default().insert("hosted.windvane.dev/keys".into(), digest.into());
         marks.labels.get_or_insert_default().insert(VERSION.into(), version.to_string());
         deployment.metadata = ObjectMeta { labels: marks.labels.clone(), ..self.metadata(name) };
         let spec = deployment.spec.get_or_insert_default();

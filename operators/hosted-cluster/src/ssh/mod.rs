@@ -127,7 +127,7 @@ impl Reconciler for Hosts {
             if let Some((machine, asker)) =
                 asking.find(|(_, asker)| is_open_to(status, asker.cluster.as_ref()))
             {
-                (status.machine, status.used_by, status.is_dirty) =
+                (status.machine, status.used_by, status.dirty) =
                     (Some(Reference::to(machine)), asker.cluster.clone(), true);
             }
         });
@@ -140,7 +140,7 @@ impl Reconciler for Hosts {
             return Err(Error::waiting("it stays until its Machine is deleted").with_reason("InUse"));
         }
         take_back(host, cx);
-        if cx.status(|status| status.is_dirty)
+        if cx.status(|status| status.dirty)
             && let Err(error) = visit(host, false, cx).await
         {
             cx.warning("NotCleaned", error);
@@ -184,9 +184,9 @@ async fn visit(host: &SshHost, is_held: bool, cx: &Context<Hosts>) -> Result<()>
         if is_held {
             return Ok(());
         }
-        if cx.status(|status| status.is_dirty) {
+        if cx.status(|status| status.dirty) {
             shell.run(include_str!("clean.sh"), &[]).await?;
-            cx.status(|status| status.is_dirty = false);
+            cx.status(|status| status.dirty = false);
         }
         shell.run(include_str!("check.sh"), &[]).await.map(drop)
     };
