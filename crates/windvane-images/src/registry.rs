@@ -11,9 +11,11 @@ use windvane_lab::image::{Image, MANIFEST, digest, host_architecture};
 
 use crate::{Error, Result};
 
-/// An image's name in full, as a node knows it: `redis` is `docker.io/library/redis:latest`.
+/// An image's name in full, as a node knows it: `redis` is `docker.io/library/redis:latest`. A digest takes the
+/// place of the tag.
 pub fn full_name(name: &str) -> Result<String> {
-    Ok(parse(name)?.whole())
+    let name = parse(name)?;
+    Ok(name.digest().map_or_else(|| name.whole(), |digest| name.clone_with_digest(digest.into()).whole()))
 }
 
 /// Pushes an image under this name.
@@ -93,5 +95,18 @@ fn credentials(registry: &str) -> Result<RegistryAuth> {
             Ok(RegistryAuth::Anonymous)
         }
         Err(error) => Err(unfit(&error)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_is_spelt_as_a_node_looks_it_up() {
+        assert_eq!(full_name("redis").unwrap(), "docker.io/library/redis:latest");
+        let digest = digest(b"");
+        let pinned = full_name(&format!("example.com/shop:1@{digest}")).unwrap();
+        assert_eq!(pinned, format!("example.com/shop@{digest}"));
     }
 }

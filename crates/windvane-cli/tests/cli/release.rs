@@ -42,8 +42,8 @@ fn a_release_has_the_command_and_a_chart_with_its_image_for_every_operator() {
         let before = String::from_iter(before.split_inclusive('\n').filter(|line| !line.starts_with("helm")));
         let lines = format!("{before}helm install{}", install.lines().next().unwrap());
         let chart = format!("oci://{address}/team/charts/{operator} --plain-http");
-        let image = on_lab(&format!("helm show values {chart} | sed -n 's/^image: *//p' | tr -d '\"'"));
-        assert!(made.contains(&image) && image.contains("@sha256:"), "{operator}: {image}");
+        let image = on_lab(&format!("helm show values {chart} | grep -o '{address}/.*@sha256:[0-9a-f]*'"));
+        assert!(made.contains(&image), "{operator}: {image}");
         on_lab(&format!("windvane lab load {image}"));
         let settings = "DATABASE_URL=postgres://127.0.0.1:1/none SLACK_WEBHOOK_URL=http://127.0.0.1:1";
         on_lab(&format!("REGISTRY={address}/team {settings}; {lines} --plain-http --wait --timeout=3m"));
