@@ -117,7 +117,7 @@ impl ControlPlane {
         Ok(())
     }
 
-    pub fn stop_api_server(&mut self) {
+    pub fn kill_api_server(&mut self) {
         self.api_server = None;
     }
 

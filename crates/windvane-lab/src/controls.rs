@@ -71,7 +71,7 @@ impl Controls {
     }
 
     /// Kills the API server. Its data stays.
-    pub fn stop_api_server(&self) -> Result<()> {
+    pub fn kill_api_server(&self) -> Result<()> {
         self.order(Order::ApiServer(false)).map(drop)
     }
 

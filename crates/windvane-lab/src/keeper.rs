@@ -132,7 +132,7 @@ impl Duties<'_> {
             }
             Order::Cut(node, cut) => fleet?.cut(&node, cut)?,
             Order::Power(node, on) => fleet?.power(&node, on)?,
-            Order::ApiServer(false) => self.plane.stop_api_server(),
+            Order::ApiServer(false) => self.plane.kill_api_server(),
             Order::ApiServer(true) => {
                 self.plane.start_api_server(self.group)?;
                 self.plane.wait_until(|| answers(self.runtime, self.client, "/readyz"))?;

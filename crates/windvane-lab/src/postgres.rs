@@ -56,7 +56,7 @@ impl Postgres {
     }
 
     /// Stops the server as a crash would, and keeps its data.
-    pub fn stop(&mut self) {
+    pub fn kill(&mut self) {
         self.server = None;
     }
 

@@ -39,6 +39,7 @@ pub enum Toolset {
     /// The PostgreSQL server and its clients.
     Postgres,
     /// What an operator is shipped to: Helm, Argo CD's command and Prometheus.
+    #[doc(hidden)]
     Delivery,
 }
 
@@ -145,6 +146,7 @@ impl Programs {
     }
 
     /// The programs in [`PROGRAMS_VARIABLE`] if that is set, or else the installed ones, if any.
+    #[doc(hidden)]
     pub fn find(toolset: Toolset) -> Result<Option<Self>> {
         if let Some(folder) = env::var_os(PROGRAMS_VARIABLE).filter(|folder| !folder.is_empty()) {
             return Self::in_folder(toolset, folder).map(Some);

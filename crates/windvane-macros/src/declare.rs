@@ -186,6 +186,7 @@ pub(crate) fn reconciler(declarations: Declarations, item: ItemImpl) -> Result<T
         quote! {
             impl #parameters ::windvane::WritesStatus for #on #bounds {
                 type Status = <#resource as ::windvane::Managed>::Status;
+                const BY_MACRO: () = ();
             }
         }
     });

@@ -93,6 +93,7 @@ pub(crate) fn resource(arguments: Arguments, item: DeriveInput) -> Result<TokenS
 
         impl ::windvane::Spec for #spec {
             type Kind = #root;
+            const BY_MACRO: () = ();
         }
 
         impl ::windvane::Managed for #root {

@@ -32,6 +32,7 @@ pub enum Change<K> {
     /// It is new, if only by its UID.
     Created(K),
     /// It has changed, perhaps more than once.
+    #[non_exhaustive]
     Changed {
         /// As the stream last told of it.
         old: K,
@@ -109,12 +110,17 @@ fn decode<K: DeserializeOwned>(change: &Change<Arc<Stored>>) -> Option<Change<K>
 
 fn between<T>(old: Option<T>, new: Option<T>) -> Option<Change<T>> {
     match (old, new) {
-        (Some(old), Some(new)) => Some(Change::Changed { old, new }),
+        (Some(old), Some(new)) => Some(Change::changed(old, new)),
         (old, new) => new.map(Change::Created).or(old.map(Change::Deleted)),
     }
 }
 
 impl<T> Change<T> {
+    /// A [`Changed`](Self::Changed), for tests.
+    pub fn changed(old: T, new: T) -> Self {
+        Self::Changed { old, new }
+    }
+
     fn before(&self) -> Option<&T> {
         match self {
             Self::Changed { old, .. } | Self::Deleted(old) => Some(old),

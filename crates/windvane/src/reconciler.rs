@@ -97,6 +97,10 @@ pub trait Outlined: Declared {
 pub trait WritesStatus {
     /// The author's part of the status.
     type Status: serde::Serialize + serde::de::DeserializeOwned;
+
+    /// Only the attribute implements this trait, so it may grow.
+    #[doc(hidden)]
+    const BY_MACRO: ();
 }
 
 #[doc(hidden)]

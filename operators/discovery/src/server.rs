@@ -75,7 +75,7 @@ impl Extension for Discovery {
 }
 
 async fn inspect(call: Call, client: Client) -> Result<Reply> {
-    let given = |name: &str| call.query.get(name).map(|value| value.trim()).filter(|value| !value.is_empty());
+    let given = |name: &str| call.param(name).map(str::trim).filter(|value| !value.is_empty());
     let needed = |name| given(name).ok_or_else(|| Error::invalid(format_args!("give the parameter {name}")));
     let (kind, namespace) = (needed("kind")?, given("namespace").unwrap_or("default"));
     let inspector = Inspector::new(client, Some(call.user.clone())).await?;

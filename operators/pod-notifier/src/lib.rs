@@ -67,7 +67,7 @@ impl Notifier {
         while let Some(change) = changes.next().await {
             let line = match &change {
                 Change::Created(pod) => Some(news::created(pod, since)),
-                Change::Changed { old, new } => news::changed(old, new),
+                Change::Changed { old, new, .. } => news::changed(old, new),
                 Change::Deleted(pod) => Some(news::line(pod, self.fate(pod, cx).await)),
                 _ => None,
             };

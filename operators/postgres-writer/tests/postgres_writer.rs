@@ -147,7 +147,7 @@ async fn the_row_goes_although_the_operator_and_then_the_database_were_down() {
     operator.kill();
     world.edit(json!({"table": "never_written"})).await;
     world.cluster.delete::<PostgresWriter>(STUDENT).await;
-    world.postgres.stop();
+    world.postgres.kill();
 
     operator.restart();
     world.failure(STUDENT, "DatabaseUnreachable").await;
@@ -298,7 +298,7 @@ async fn homemade_server_certificates_work_as_they_do_with_libpq() {
         ("self-signed", "-x509 -addext subjectAltName=IP:127.0.0.1", &*pinned),
         ("v1", "-x509v1 -config /dev/null", ""),
     ] {
-        world.postgres.stop();
+        world.postgres.kill();
         let mut openssl = Programs::obtain(Toolset::Postgres).unwrap().command("openssl");
         openssl
             .args(["req", "-new", "-subj", "/CN=db", "-key", "server.key", "-out", "server.crt"])

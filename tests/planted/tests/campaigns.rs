@@ -166,7 +166,7 @@ async fn whole_campaigns_catch_each_bug_and_raise_no_false_alarm() {
         let flags = if seed == 0 { vec![name] } else { vec![name, "mended"] };
         let report = campaign(cluster, &flags, |storm| storm.seed(seed)).await;
         let unconfirmed =
-            report.runs.iter().filter(|run| matches!(run.outcome, Outcome::Unconfirmed(_))).count();
+            report.runs.iter().filter(|run| matches!(run.outcome, Outcome::Unconfirmed { .. })).count();
         println!(
             "{flags:?}, seed {seed}: {} runs, {} failures, {unconfirmed} unconfirmed",
             report.runs.len(),

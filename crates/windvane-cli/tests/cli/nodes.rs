@@ -163,7 +163,7 @@ async fn an_operator_under_test_reaches_services_and_outlasts_the_api_server() {
     let operator = cluster.run(|| Operator::new("caller").control(Caller)).await;
     cluster.event("Reached").await;
 
-    cluster.lab().stop_api_server().unwrap();
+    cluster.lab().kill_api_server().unwrap();
     operator.logged("cannot reach the API server").await;
     assert!(cluster.try_connect(&address).is_ok());
     cluster.lab().start_api_server().unwrap();

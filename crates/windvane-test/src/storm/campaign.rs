@@ -255,7 +255,7 @@ impl Campaign {
         let first = play(&self.stage, self.is_confined, fault, Some(baseline)).await?;
         let (mut failure, mut outcome) = (None, Outcome::Passed);
         if let Some((step, finding)) = &first.finding {
-            outcome = Outcome::Unconfirmed(format!("step {}: {}", step + 1, finding.summary));
+            outcome = Outcome::Unconfirmed { summary: format!("step {}: {}", step + 1, finding.summary) };
             let culprit =
                 (0..=*step).rfind(|step| fault.strikes_in(*step)).filter(|_| fault.sort != Sort::None);
             let narrowed = culprit

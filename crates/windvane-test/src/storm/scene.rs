@@ -153,7 +153,7 @@ impl Scene {
     }
 
     /// Adds to the timeline. `actor` is `operator`, `user` or `storm`.
-    pub fn note(&self, actor: &'static str, text: impl ToString, status: Option<u16>) {
+    pub fn note(&self, actor: &str, text: impl ToString, status: Option<u16>) {
         let timeline = &mut self.state().timeline;
         // The end of a long one is what led to the failure.
         if timeline.len() == MAX_TIMELINE {
@@ -161,7 +161,7 @@ impl Scene {
         }
         timeline.push(Moment {
             seconds: self.began.elapsed().as_secs_f64(),
-            actor,
+            actor: actor.into(),
             text: text.to_string(),
             status,
         });

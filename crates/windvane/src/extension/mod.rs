@@ -8,7 +8,7 @@
 
 mod proxy;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use futures::{FutureExt, future::BoxFuture};
@@ -53,8 +53,8 @@ pub struct Call {
     pub method: Method,
     /// What follows the version, with no slash at either end.
     pub path: String,
-    /// The parameters, decoded.
-    pub query: BTreeMap<String, String>,
+    /// The parameters, decoded, in their order. A name may come more than once.
+    pub query: Vec<(String, String)>,
     /// At most 8 MiB.
     pub body: Vec<u8>,
 }
@@ -71,6 +71,11 @@ impl Call {
             query: query.into_owned().collect(),
             body: Vec::new(),
         }
+    }
+
+    /// The first parameter of this name, as the API server too would take it.
+    pub fn param(&self, name: &str) -> Option<&str> {
+        self.query.iter().find(|(key, _)| key == name).map(|(_, value)| &**value)
     }
 }
 

@@ -28,6 +28,10 @@ const MAX_TRIALS: usize = 1024;
 pub trait Spec: Serialize + DeserializeOwned + 'static {
     /// That kind.
     type Kind: Managed;
+
+    /// Only the attribute implements this trait, so it may grow.
+    #[doc(hidden)]
+    const BY_MACRO: ();
 }
 
 pub(crate) struct Conversion {

@@ -129,7 +129,7 @@ impl Run {
             }
             Ordeal::NoApiServer => {
                 self.rig.operator.kill();
-                lab.stop_api_server().unwrap();
+                lab.kill_api_server().unwrap();
                 let stopped = Instant::now();
                 self.rig
                     .eventually("300 more commits", async || self.writers.count_since(stopped) > 300)

@@ -89,7 +89,7 @@ fn run(run: &Run) -> String {
     let (class, word) = match run.outcome {
         Outcome::Passed => ("good", "passed"),
         Outcome::Failed => ("bad", "failed"),
-        Outcome::Unconfirmed(_) => ("", "failed once"),
+        Outcome::Unconfirmed { .. } => ("", "failed once"),
         Outcome::Missed => ("", "no occasion"),
     };
     let (fault, meaning) = (escape(&run.fault), escape(&run.meaning));

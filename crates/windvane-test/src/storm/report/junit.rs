@@ -16,7 +16,7 @@ pub(super) fn render(report: &Report) -> String {
                 format!(r#"<failure type="{}" message="{summary}">{details}</failure>"#, failure.oracle)
             }
             (Outcome::Missed, _) => r#"<skipped message="the fault found no occasion"/>"#.to_owned(),
-            (Outcome::Unconfirmed(summary), _) => {
+            (Outcome::Unconfirmed { summary }, _) => {
                 format!("<system-out>failed once, and not again: {}</system-out>", escape(summary))
             }
             _ => String::new(),

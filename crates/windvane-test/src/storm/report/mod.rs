@@ -68,8 +68,12 @@ pub enum Outcome {
     Passed,
     /// There is a [`Failure`] for it.
     Failed,
-    /// It failed in this way once, and not when it was tried again.
-    Unconfirmed(String),
+    /// It failed once, and not when it was tried again.
+    #[non_exhaustive]
+    Unconfirmed {
+        /// What went wrong.
+        summary: String,
+    },
     /// The request at which the fault was to strike never came.
     Missed,
 }
@@ -107,7 +111,7 @@ pub struct Moment {
     /// Since the run began.
     pub seconds: f64,
     /// `operator`, `user` or `storm`.
-    pub actor: &'static str,
+    pub actor: String,
     /// What they did.
     pub text: String,
     /// The server's answer to a request.
@@ -133,7 +137,7 @@ impl Report {
     pub(super) fn scrub(&mut self, scrub: impl Fn(&mut String)) {
         self.steps.iter_mut().for_each(&scrub);
         for run in &mut self.runs {
-            if let Outcome::Unconfirmed(summary) = &mut run.outcome {
+            if let Outcome::Unconfirmed { summary } = &mut run.outcome {
                 scrub(summary);
             }
         }
@@ -170,7 +174,7 @@ impl Report {
     /// The lists that follow the failures, by heading.
     fn notes(&self) -> Vec<(&'static str, Vec<String>)> {
         let unconfirmed = self.runs.iter().filter_map(|run| match &run.outcome {
-            Outcome::Unconfirmed(summary) => Some(format!("{}, {summary}", run.fault)),
+            Outcome::Unconfirmed { summary } => Some(format!("{}, {summary}", run.fault)),
             _ => None,
         });
         let missed =
