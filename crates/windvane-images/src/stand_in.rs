@@ -111,7 +111,10 @@ pub async fn stand_in(file: &Path) -> Result<PathBuf> {
             which::which("go").map_err(|_| unfit(&"it needs Go: run `sudo apt-get install golang-go`"))?;
         let program = scratch.path().join("program");
         let mut build = Command::new(go);
-        build.args(["build", "-trimpath", "-buildvcs=false", "-o"]).arg(&program).env("CGO_ENABLED", "0");
+        build
+            .args(["build", "-trimpath", "-buildvcs=false", "-ldflags=-w", "-o"])
+            .arg(&program)
+            .env("CGO_ENABLED", "0");
         if !build.current_dir(beside.join(folder)).status()?.success() {
             return Err(unfit(&format_args!("{} does not build", folder.display())));
         }

@@ -25,6 +25,12 @@ pub fn run(user: &User) -> Background {
 /// `cargo test && windvane run` in the project `shop`, with its samples.
 fn test_and_run(user: &User, tests: usize, while_running: impl FnOnce()) {
     assert!(user.ok("cd shop; cargo test").contains(&format!("{tests} passed; 0 failed")));
+    let tree =
+        |edges: &str| user.ok(&format!("cd shop; cargo tree -e {edges} --prefix none -f '{{p}} {{f}}'"));
+    let tested = tree("normal,dev");
+    for built in tree("normal").lines().map(|line| line.trim_end_matches(" (*)")) {
+        assert!(tested.lines().any(|line| line == built), "the tests would compile it once more: {built}");
+    }
 
     let (mut run, log) = (run(user), || fs::read_to_string(user.path("log")).unwrap());
     let kubectl = |line: &str| user.in_lab(&format!("kubectl {line}"));

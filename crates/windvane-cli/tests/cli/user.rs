@@ -64,7 +64,7 @@ impl User {
             .env("TMPDIR", self.path("tmp"));
         command.env("CARGO_TARGET_DIR", kept.join("projects")).env("XDG_DATA_HOME", kept.join("data"));
         // Other tests' labs have deadlines, and a compiler has none.
-        command.env("RUSTC_WRAPPER", "nice");
+        command.env("RUSTC_WRAPPER", "nice").env("CARGO_PROFILE_DEV_DEBUG", "false");
         command.env("HELM_CACHE_HOME", self.path("helm")).env("HELM_CONFIG_HOME", self.path("helm"));
         command.env("KUBECONFIG", self.path("no-kubeconfig")).env_remove("WINDVANE_LAB");
         command
