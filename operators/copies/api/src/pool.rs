@@ -37,7 +37,7 @@ pub struct DataPoolSpec {
     /// The agent's image, which must have `btrfs`, `mkfs.btrfs`, `mount`, `umount` and `losetup`.
     /// Default: `docker:28-dind`, an official image that has them.
     #[schemars(length(min = 1, max = 512))]
-    pub agent_image: Option<String>,
+    pub image: Option<String>,
     /// Where the agent may run, and how it is marked.
     pub pods: Option<PodSettings>,
 }

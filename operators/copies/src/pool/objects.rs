@@ -40,7 +40,7 @@ impl Objects<'_> {
         let (spec, name) = (&self.pool.spec, self.pool.name_any());
         let path = spec.node.as_ref().map(|node| &*node.path);
         let device = path.filter(|path| path.starts_with("/dev/"));
-        let mut agent = Process::new("agent", spec.agent_image.as_deref().unwrap_or(DEFAULT_IMAGE))
+        let mut agent = Process::new("agent", spec.image.as_deref().unwrap_or(DEFAULT_IMAGE))
             .requests("10m", "64Mi")
             .mount_secret(KEYS, &secret_name(&name));
         if path.is_none() {

@@ -138,7 +138,7 @@ async fn a_pool_may_be_a_nodes_folder_or_its_device_if_that_is_blank() {
     tokio::join!(rig.remove::<DataPool>("folder"), rig.remove::<DataPool>("device"));
     assert_eq!(on_node(&rig, &format!("ls /host/pool; head -c 1000000 {device} | tr -d '\\0'")).await, "");
 
-    rig.make::<DataPool>("bare", json!({"size": "1Gi", "agentImage": BUSYBOX_IMAGE})).await;
+    rig.make::<DataPool>("bare", json!({"size": "1Gi", "image": BUSYBOX_IMAGE})).await;
     rig.says::<DataPool>("bare", "cannot run mkfs.btrfs").await;
     rig.make::<DataPool>("lost", json!({"node": {"name": "node-9", "path": "/pool"}})).await;
     rig.says::<DataPool>("lost", "node-9").await;
