@@ -18,6 +18,7 @@
 //! | [`program`] | running a database's programs, and saying why one has failed |
 //! | [`rolling`] | the order in which members may be disturbed |
 //! | [`schedule`] | when a backup is due, and which have expired |
+//! | [`status`] | the phase of a backup or a save, and references to objects |
 //! | [`store`] | S3 and volumes, as places for files |
 //! | [`volume`] | claims that grow, and outlive their parent |
 
@@ -31,6 +32,7 @@ pub mod pods;
 pub mod program;
 pub mod rolling;
 pub mod schedule;
+pub mod status;
 pub mod store;
 pub mod volume;
 

@@ -1,7 +1,7 @@
 use windvane::k8s_openapi::api::core::v1::ResourceRequirements;
 use windvane_stateful::{pods::PodSettings, store::Location};
 
-use crate::{Home, NAME, SIZE};
+use crate::{Home, NAME, Phase, Reference, SIZE};
 
 /// A database's contents, sealed, from which copies are made. Only `tags` and `sharedWith` can change, and
 /// what its build runs with.
@@ -168,19 +168,6 @@ pub struct DataImageStatus {
     pub pod: Option<String>,
 }
 
-/// How far something is that happens once.
-#[windvane::schema]
-#[derive(Copy, Default)]
-pub enum Phase {
-    /// It is under way, or waits for its turn.
-    #[default]
-    Running,
-    /// It is done, and on disk.
-    Succeeded,
-    /// It will not be tried again.
-    Failed,
-}
-
 /// What is needed to open an image's files.
 #[windvane::schema]
 pub struct Contents {
@@ -194,15 +181,6 @@ pub struct Contents {
     pub database: String,
     /// Their size.
     pub bytes: u64,
-}
-
-/// One object, and no later one of its name.
-#[windvane::schema]
-pub struct Reference {
-    /// Its name.
-    pub name: String,
-    /// Its UID, which is also the name of its folder in the pool.
-    pub uid: String,
 }
 
 /// Whether a file in a folder of scripts is one. Hidden files and notes are not.

@@ -16,6 +16,7 @@ pub use container::*;
 pub use image::*;
 pub use pool::*;
 pub use revision::*;
+pub use windvane_stateful::status::{Phase, Reference};
 
 const SIZE: &str = r"^[0-9]+(\.[0-9]+)?([MGT]i?)$";
 const NAME: &str = "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$";

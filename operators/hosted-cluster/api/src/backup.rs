@@ -1,6 +1,6 @@
 use windvane_stateful::store::Location;
 
-use crate::NAME;
+use crate::{BackupPhase, NAME};
 
 /// One backup of a HostedCluster's objects and keys. Deleting this object leaves its files.
 #[windvane::resource(
@@ -49,17 +49,4 @@ pub struct HostedClusterBackupStatus {
     pub file: Option<String>,
     /// Why it failed.
     pub failure: Option<String>,
-}
-
-/// How far a backup is.
-#[windvane::schema]
-#[derive(Copy, Default)]
-pub enum BackupPhase {
-    /// It is being taken, or waits to be.
-    #[default]
-    Running,
-    /// Its files are stored, and have been read back.
-    Succeeded,
-    /// It will not be tried again.
-    Failed,
 }

@@ -18,21 +18,6 @@ pub use cluster::*;
 pub use host::*;
 pub use machine::*;
 pub use version::Version;
+pub use windvane_stateful::status::{Phase as BackupPhase, Reference};
 
 const NAME: &str = "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$";
-
-/// One object, and no later one of its name.
-#[windvane::schema]
-pub struct Reference {
-    /// Its name.
-    pub name: String,
-    /// Its UID.
-    pub uid: String,
-}
-
-impl Reference {
-    /// To this object.
-    pub fn to(object: &impl windvane::kube::ResourceExt) -> Self {
-        Self { name: object.name_any(), uid: object.uid().unwrap_or_default() }
-    }
-}
