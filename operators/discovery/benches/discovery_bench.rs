@@ -1,5 +1,5 @@
-//! A benchmark: the time for one composition, as the cluster and then the tree grow. `bench/operator discovery` runs it,
-//! and `docs/operators/discovery.md` has the method.
+//! A benchmark: the time for one composition, as the cluster and then the tree grow. `bench/operator discovery`
+//! runs it, and `docs/operators/discovery.md` has the method.
 
 #![allow(clippy::unwrap_used, dead_code, reason = "it uses a part of the tests' rig")]
 

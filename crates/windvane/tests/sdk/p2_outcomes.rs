@@ -1,4 +1,4 @@
-//! A reconcile ends in one of five ways, and whatever it does harms only its own object.
+//! A reconcile ends in one of six ways, and whatever it does harms only its own object.
 
 use windvane::PAUSED_ANNOTATION;
 
