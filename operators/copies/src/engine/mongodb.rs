@@ -89,7 +89,10 @@ impl Engine for Mongodb {
         server.args(["--keyFile", &members, "--setParameter=enableLocalhostAuthBypass=false"]);
         server.args(["--tlsMode=preferTLS", "--tlsCertificateKeyFile", &pair, "--tlsCAFile", CERTIFICATE]);
         server.arg("--tlsAllowConnectionsWithoutCertificates");
-        server.args(public.settings.iter().map(|(name, value)| match name.strip_prefix("setParameter.") {
+        // Each start makes two new files for the journal, of 100 MB by default, that no copy shares with another.
+        let mut settings = public.settings.clone();
+        settings.entry("wiredTigerEngineConfigString".into()).or_insert("log=(file_max=8MB)".into());
+        server.args(settings.iter().map(|(name, value)| match name.strip_prefix("setParameter.") {
             Some(parameter) => format!("--setParameter={parameter}={value}"),
             None if value.is_empty() => format!("--{name}"),
             None => format!("--{name}={value}"),

@@ -95,8 +95,10 @@ impl Engine for Mysql {
             }
             Some(Public { login, settings, .. }) => {
                 logins += &account(&login.name, "%", &login.password);
+                // Each start makes the redo log anew, of 100 MB by default, which no copy shares with another.
+                // `loose` is for servers before 8.0.30.
                 server
-                    .arg("--skip-log-bin")
+                    .args(["--skip-log-bin", "--loose-innodb-redo-log-capacity=8M"])
                     .args(settings.iter().map(|(name, value)| format!("--{name}={value}")));
                 server.args([format!("--ssl-cert={CERTIFICATE}"), format!("--ssl-key={KEY}")]);
             }

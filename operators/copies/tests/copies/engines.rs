@@ -34,6 +34,8 @@ async fn saves_and_branches(rig: &Rig, client: &Client<'_>) {
     let first_door = door().await;
 
     client.write("mine", "b").await;
+    let unshared = rig.unshared_bytes("mine").await;
+    assert!((1..32 << 20).contains(&unshared), "a new copy takes {unshared} bytes");
     rig.save("mine", "one").await;
     client.destroy("mine").await;
     assert_eq!(client.notes("mine").await, "");

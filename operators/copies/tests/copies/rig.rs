@@ -153,6 +153,15 @@ impl Rig {
         assert_eq!(self.subvolumes("default").await, wanted);
     }
 
+    /// What a copy's files take that no other file has too.
+    pub async fn unshared_bytes(&self, container: &str) -> u64 {
+        let uid = self.get::<DataContainer>(container).await.unwrap().uid().unwrap();
+        let script = format!(
+            "/sbin/btrfs filesystem sync .; /sbin/btrfs filesystem du -s --raw volumes/{uid}/live | awk 'END {{ print $2 }}'"
+        );
+        self.in_pool("default", &script).await.unwrap().parse().unwrap()
+    }
+
     /// Whether any file of an image has this text.
     pub async fn holds(&self, image: &str, text: &str) -> bool {
         let uid = self.get::<DataImage>(image).await.unwrap().uid().unwrap();
