@@ -13,6 +13,7 @@ mod p5_reads;
 mod p6_limits;
 mod p7_priority;
 
+mod compile_errors;
 mod edits;
 mod foreign;
 mod kinds;

@@ -1,4 +1,4 @@
-//! CRDs and RBAC come from the types, and what was not declared does not compile.
+//! CRDs and RBAC come from the types. That what was not declared does not compile is in `compile_errors`.
 
 use windvane::{
     Install,
@@ -9,12 +9,6 @@ use windvane::{
 use windvane_lab::{Lab, LabOptions, Programs, Toolset};
 
 use crate::fixture::*;
-
-#[rustversion::attr(not(stable(1.95)), ignore = "the expected messages are worded as Rust 1.95 words them")]
-#[test]
-fn undeclared_use_is_a_compile_error_that_says_what_to_add() {
-    trybuild::TestCases::new().compile_fail("tests/compile_errors/*.rs");
-}
 
 /// Somewhere to keep things.
 #[windvane::resource(
