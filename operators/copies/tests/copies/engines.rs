@@ -35,7 +35,9 @@ async fn saves_and_branches(rig: &Rig, client: &Client<'_>) {
 
     client.write("mine", "b").await;
     let unshared = rig.unshared_bytes("mine").await;
-    assert!((1..32 << 20).contains(&unshared), "a new copy takes {unshared} bytes");
+    // What Valkey has written fits in the metadata, which btrfs does not count.
+    let least = u64::from(client.engine != Engine::Valkey);
+    assert!((least..32 << 20).contains(&unshared), "a new copy takes {unshared} bytes");
     rig.save("mine", "one").await;
     client.destroy("mine").await;
     assert_eq!(client.notes("mine").await, "");
