@@ -13,7 +13,7 @@ use windvane::{
     k8s_openapi::api::core::v1::Namespace,
     kube::{
         Api, Client, Config, ResourceExt,
-        api::{DeleteParams, DynamicObject, Patch, PatchParams},
+        api::{DeleteParams, DynamicObject, Patch, PatchParams, PropagationPolicy},
         core::ObjectMeta,
     },
 };
@@ -173,11 +173,14 @@ impl TestCluster {
 
     /// Deletes an object, and does not wait for it to go. See [`gone`](Self::gone).
     pub async fn delete<K: Object>(&self, key: impl Into<Key>) {
+        self.delete_with::<K>(key, PropagationPolicy::Background).await;
+    }
+
+    /// The same with a propagation policy, as `kubectl delete --cascade` sets it.
+    pub async fn delete_with<K: Object>(&self, key: impl Into<Key>, policy: PropagationPolicy) {
         let key = key.into();
-        expect(
-            "delete",
-            self.api(&Kind::of::<K>(), &key).delete(key.name(), &DeleteParams::background()).await,
-        );
+        let params = DeleteParams { propagation_policy: Some(policy), ..DeleteParams::default() };
+        expect("delete", self.api(&Kind::of::<K>(), &key).delete(key.name(), &params).await);
     }
 
     /// Whether new pods in the test's namespace stay pending. By default they are marked as ready.

@@ -12,6 +12,7 @@ use windvane::{
 
 use crate::{
     RunningOperator, TestCluster,
+    backup::RESTORE_USER,
     cluster::{TEST_LABEL, expect},
     running::Recipe,
 };
@@ -133,8 +134,14 @@ impl Launch<'_> {
             let is_wide = |hook: &serde_json::Value| {
                 self.namespaces.is_empty() || hook["rules"][0]["scope"] == "Cluster"
             };
-            for hook in hooks.flatten().filter(|hook| is_wide(hook)) {
-                hook["objectSelector"] = json!({"matchLabels": {TEST_LABEL: cluster.namespace}});
+            for hook in hooks.flatten() {
+                if is_wide(hook) {
+                    hook["objectSelector"] = json!({"matchLabels": {TEST_LABEL: cluster.namespace}});
+                }
+                let expression = format!("request.userInfo.username != '{RESTORE_USER}'");
+                let mut conditions = hook["matchConditions"].as_array().cloned().unwrap_or_default();
+                conditions.push(json!({"name": "not-a-restore", "expression": expression}));
+                hook["matchConditions"] = json!(conditions);
             }
             if !self.is_converter && manifests.crds.iter().any(|crd| crd.spec.conversion.is_some()) {
                 self.start_converter(operator.name()).await;

@@ -24,6 +24,7 @@
 //! Everything here panics instead of returning errors, and waits for conditions, with a deadline. A
 //! test that fails prints the objects, their events and the operator's log.
 
+mod backup;
 mod cluster;
 mod launch;
 mod link;
@@ -34,6 +35,7 @@ pub mod storm;
 mod trial;
 mod wait;
 
+pub use backup::{Backup, BackupRequest};
 pub use cluster::TestCluster;
 pub use launch::Launch;
 pub use link::{Link, Request};
@@ -41,5 +43,5 @@ pub use nodes::nodes_can_run;
 pub use running::RunningOperator;
 pub use storm::Storm;
 pub use trial::{Trial, Verdict};
-pub use windvane::{Clock, Ending, serde_json::json};
+pub use windvane::{Clock, Ending, kube::api::PropagationPolicy, serde_json::json};
 pub use windvane_lab::{self as lab, BUSYBOX_IMAGE, Cut};

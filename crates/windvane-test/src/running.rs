@@ -1,6 +1,14 @@
 //! An operator on threads of its own, which a test can watch, stop and kill.
 
-use std::{cell::RefCell, io, net::TcpListener, sync::Arc};
+use std::{
+    cell::RefCell,
+    io,
+    net::TcpListener,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
 
 use parking_lot::Mutex;
 use tokio::{runtime::Runtime, sync::oneshot, task::JoinHandle};
@@ -39,6 +47,7 @@ pub(crate) struct Recipe {
 pub(crate) struct Trace {
     pub name: String,
     pub kinds: Vec<Kind>,
+    pub is_running: AtomicBool,
     log: Mutex<Vec<u8>>,
     passes: Mutex<Vec<(Kind, Key, Ending)>>,
 }
@@ -57,7 +66,13 @@ impl RunningOperator {
     pub(crate) fn start(recipe: Recipe, manifests: Manifests) -> Self {
         let operator = (recipe.operator)();
         let (name, kinds) = (operator.name().to_owned(), operator.kinds().cloned().collect());
-        let trace = Arc::new(Trace { name, kinds, log: Mutex::default(), passes: Mutex::default() });
+        let trace = Arc::new(Trace {
+            name,
+            kinds,
+            is_running: AtomicBool::new(false),
+            log: Mutex::default(),
+            passes: Mutex::default(),
+        });
         let mut running = Self { recipe, manifests, link: Link::default(), trace, process: None };
         running.restart();
         running
@@ -100,6 +115,7 @@ impl RunningOperator {
             expect("run the operator", operator.run_with(client, &url, async { drop(asked.await) }).await);
         });
         self.process = Some(Process { runtime, shutdown, main, pen });
+        self.trace.is_running.store(true, Ordering::SeqCst);
     }
 
     /// Stops it as SIGKILL would.
@@ -108,6 +124,7 @@ impl RunningOperator {
             process.pen.0.lock().take();
             self.link.cut();
             process.runtime.shutdown_background();
+            self.trace.is_running.store(false, Ordering::SeqCst);
         }
     }
 
@@ -117,6 +134,7 @@ impl RunningOperator {
             drop(shutdown);
             let ended = main.await;
             runtime.shutdown_background();
+            self.trace.is_running.store(false, Ordering::SeqCst);
             expect("stop the operator", ended);
         }
     }
