@@ -8,10 +8,10 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use serde::Serialize;
 use windvane::{
-    __private::PARENT_LABEL,
+    __private::{DELETION_MARKER_LABEL, PARENT_LABEL},
     Error, PARENT_ANNOTATION, Result,
     futures::{StreamExt, TryStreamExt, stream},
-    kube::{api::ListParams, core::ObjectMeta},
+    kube::{ResourceExt, api::ListParams, core::ObjectMeta},
     names,
     serde_json::json,
 };
@@ -309,7 +309,10 @@ impl Inspector {
         };
         let index = list.map(|list| {
             let mut index = Index::new();
-            for mut metadata in list.items.into_iter().map(|object| object.metadata) {
+            // The SDK's deletion marker is bookkeeping, and no part of what the parent is made of.
+            let parts =
+                list.items.into_iter().filter(|object| !object.labels().contains_key(DELETION_MARKER_LABEL));
+            for mut metadata in parts.map(|object| object.metadata) {
                 // An annotation of kubectl's has a Secret's content.
                 let parent = metadata.annotations.take().and_then(|mut all| all.remove(PARENT_ANNOTATION));
                 metadata.managed_fields = None;

@@ -18,6 +18,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::{
     Key, Kind,
     cache::Stored,
+    child::DEFAULT_NAMESPACE,
     cluster::{Call, Fault, Server},
     names,
 };
@@ -28,9 +29,6 @@ const BACKLOG: usize = 1024;
 /// An event that repeats within this long raises the count of the first.
 const SERIES_WINDOW: Duration = Duration::from_secs(600);
 const MAX_SERIES: usize = 4096;
-
-/// Where the events of cluster-scoped objects go, as with kubectl's own.
-const FALLBACK_NAMESPACE: &str = "default";
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Severity {
@@ -127,7 +125,7 @@ async fn send(server: &Server, notice: &Notice, series: Option<Series>) -> Resul
         }
     }
     let name = format!("{}.{:016x}", names::child(notice.key.name(), ""), fastrand::u64(..));
-    let key = Key::new(notice.key.namespace().or(Some(FALLBACK_NAMESPACE)), &name);
+    let key = Key::new(notice.key.namespace().or(Some(DEFAULT_NAMESPACE)), &name);
     let event = Event {
         metadata: crate::build::metadata(&name),
         event_time: Some(now),
@@ -147,6 +145,6 @@ async fn send(server: &Server, notice: &Notice, series: Option<Series>) -> Resul
         }),
         ..Default::default()
     };
-    server.send(Call::list(&kind, key.namespace()).json(Method::POST, &json!(event))).await?;
+    server.send(Call::list(&kind, key.namespace()).json(Method::POST, &json!(event)).creating(&key)).await?;
     Ok(Series { event: key, count: 1, last: Instant::now() })
 }

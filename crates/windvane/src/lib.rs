@@ -73,6 +73,7 @@ mod metrics;
 pub mod names;
 mod next;
 mod operator;
+mod previous;
 mod queue;
 mod reconciler;
 mod redact;
@@ -96,6 +97,7 @@ pub use extension::{Call, Extension, Reply};
 pub use kind::{Key, Kind, Object, Scope};
 pub use next::Next;
 pub use operator::{Configured, Operator};
+pub use previous::PreviousOperator;
 pub use reconciler::{Reconciler, Stance, Wake, WritesStatus};
 pub use selector::parse_selector;
 pub use ship::{Install, Manifests, Part};
@@ -137,7 +139,8 @@ mod sealed {
 #[doc(hidden)]
 pub mod __private {
     pub use crate::{
-        child::{PARENT_LABEL, as_child},
+        child::{DELETION_MARKER_LABEL, PARENT_LABEL},
+        operator::unit_tests::{as_child, deletion_marker},
         reconciler::{Outline, Outlined},
         schema::{add_rule, root_schema},
         ship::{blank_as_empty, read_documents, read_manifests, read_values, usage_page},

@@ -1,12 +1,14 @@
 //! The trait that an author implements, and its form with the types erased.
 
+use std::sync::Arc;
+
 use futures::{FutureExt, Stream, StreamExt, future::BoxFuture, stream::BoxStream};
 
 use crate::{
     Context, Key, Kind, Managed, Next, Object, Result,
     access::{Access, Declared},
     context::Site,
-    controller::CLAIM_PREFIX,
+    controller::{CLAIM_PREFIX, Pass},
     ship::Definition,
     status::StatusCodec,
 };
@@ -32,7 +34,10 @@ pub trait Reconciler: Outlined + Sized {
     /// Undoes what `reconcile` did outside the cluster. Children need no cleanup.
     ///
     /// Writing this method puts a finalizer on each object before its first reconcile. A deleted
-    /// object then stays until this returns something other than a wait or an error.
+    /// object then stays until this returns something other than a wait or an error. Its children
+    /// stay as long, in foreground deletion too.
+    ///
+    /// It also runs for `--cascade=orphan`, where it should destroy nothing: ask [`Context::deletion_policy`].
     fn cleanup(
         &self,
         object: &Self::Resource,
@@ -137,34 +142,37 @@ impl Outline {
 
 /// A [`Reconciler`] without its types, so that the runtime is compiled once.
 pub(crate) trait Erased: Send + Sync {
-    fn reconcile(&self, site: Site) -> BoxFuture<'_, Result<Next>>;
+    fn reconcile(&self, pass: Arc<Pass>) -> BoxFuture<'_, Result<Next>>;
+    fn stance(&self, pass: &Pass) -> Stance;
     fn cleanup(&self, site: Site) -> BoxFuture<'_, Result<Next>>;
     fn wakeups(&self) -> BoxStream<'_, Wake>;
 }
 
 impl<R: Reconciler> Erased for R {
-    fn reconcile(&self, site: Site) -> BoxFuture<'_, Result<Next>> {
+    fn reconcile(&self, pass: Arc<Pass>) -> BoxFuture<'_, Result<Next>> {
         async move {
-            let parent = parent(&site);
-            let stance = match &parent {
-                Ok(parent) => self.stance(parent),
-                Err(_) if site.pass.has_our_crd() => Stance::Host,
-                Err(_) => Stance::Guest,
-            };
-            site.pass.ledger().stance = stance;
+            let parent = parent(&pass);
+            let stance = stance(self, &parent, &pass);
+            pass.ledger().stance = stance;
             if stance == Stance::Aloof {
                 return Ok(Next::Done);
             }
-            if site.pass.controller.outline.has_cleanup {
-                site.pass.set_finalizer(true).await?;
-            }
-            Reconciler::reconcile(self, &parent?, &Context::new(site)).await
+            pass.before_reconcile().await?;
+            let result = match parent {
+                Ok(parent) => Reconciler::reconcile(self, &parent, &Context::new(Site::home(&pass))).await,
+                Err(error) => Err(error),
+            };
+            pass.after_reconcile(result).await
         }
         .boxed()
     }
 
+    fn stance(&self, pass: &Pass) -> Stance {
+        stance(self, &parent(pass), pass)
+    }
+
     fn cleanup(&self, site: Site) -> BoxFuture<'_, Result<Next>> {
-        async move { Reconciler::cleanup(self, &parent(&site)?, &Context::new(site)).await }.boxed()
+        async move { Reconciler::cleanup(self, &parent(&site.pass)?, &Context::new(site)).await }.boxed()
     }
 
     fn wakeups(&self) -> BoxStream<'_, Wake> {
@@ -172,9 +180,17 @@ impl<R: Reconciler> Erased for R {
     }
 }
 
+fn stance<R: Reconciler>(reconciler: &R, parent: &Result<R::Resource>, pass: &Pass) -> Stance {
+    match parent {
+        Ok(parent) => Reconciler::stance(reconciler, parent),
+        Err(_) if pass.has_our_crd() => Stance::Host,
+        Err(_) => Stance::Guest,
+    }
+}
+
 /// Without a shard's claim, which an author who copies the labels would pass on to pods.
-fn parent<K: Object>(site: &Site) -> Result<K> {
-    let mut parent: K = site.pass.parent.decode()?;
+fn parent<K: Object>(pass: &Pass) -> Result<K> {
+    let mut parent: K = pass.parent.decode()?;
     parent
         .meta_mut()
         .labels

@@ -6,13 +6,16 @@ use std::marker::PhantomData;
 
 use http::Method;
 use serde_json::{Value, json};
-use windvane::{Clock, Ending, Key, Kind, Object, Operator, jiff::Timestamp};
+use windvane::{
+    Clock, Ending, Key, Kind, Object, Operator, jiff::Timestamp,
+    k8s_openapi::api::apps::v1::ControllerRevision,
+};
 
 use crate::{
     Request,
     cluster::{expect, typed},
 };
-use shelf::Shelf;
+use shelf::{NAMESPACE_UID, Shelf};
 
 /// The namespace of a given object that has none.
 const NAMESPACE: &str = "default";
@@ -44,6 +47,9 @@ impl<P: Object> Trial<P> {
     pub fn new(operator: Operator, parent: P) -> Self {
         let mut shelf = Shelf::default();
         let parent = typed(shelf.put(&Kind::of::<P>(), placed(&parent)));
+        shelf
+            .put(&Kind::of::<ControllerRevision>(), windvane::__private::deletion_marker(&operator, &parent));
+        shelf.home_namespace = Key::of(&parent).namespace().unwrap_or(NAMESPACE).to_owned();
         Self { operator, parent, shelf, flags: Vec::new(), clock: Clock::default() }
     }
 
@@ -56,8 +62,10 @@ impl<P: Object> Trial<P> {
     /// Adds a child, as an earlier pass would have applied it, with any status that it is given.
     pub fn given_child<K: Object>(mut self, child: K) -> Self {
         let name = self.operator.name();
-        let mut stamped =
-            expect("adopt the child", windvane::__private::as_child(name, &self.parent, &child));
+        let mut stamped = expect(
+            "adopt the child",
+            windvane::__private::as_child(&self.operator, &self.parent, &child, NAMESPACE_UID),
+        );
         stamped["metadata"]["managedFields"] = json!([shelf::applied_by(name, &stamped)]);
         stamped["status"] = json!(child)["status"].take();
         self.shelf.put(&Kind::of::<K>(), stamped);
@@ -82,6 +90,8 @@ impl<P: Object> Trial<P> {
     }
 
     /// Runs the reconcile, or the cleanup if the parent is being deleted and has our finalizer.
+    ///
+    /// The deletion policy is `Background`, unless the parent also has the finalizer `orphan` or `foregroundDeletion`.
     pub async fn run(self) -> Verdict<P> {
         let operator =
             expect("configure the operator", self.operator.configure(self.flags)).clock(self.clock);

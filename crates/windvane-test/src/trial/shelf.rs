@@ -18,8 +18,12 @@ use windvane::{
 
 use crate::Request;
 
+/// The UID of the parent's Namespace, which exists even if it was not given.
+pub(super) const NAMESPACE_UID: &str = "uid-namespace";
+
 #[derive(Default)]
 pub(super) struct Shelf {
+    pub home_namespace: String,
     objects: BTreeMap<Route, Value>,
     kinds: Vec<Kind>,
     pub uninstalled: Vec<Kind>,
@@ -118,6 +122,11 @@ impl Shelf {
             (&Method::GET, None, _) => return Ok(self.discover(&route)),
             (&Method::GET, _, None) => {
                 return Ok(self.list(&route, request.param("labelSelector").unwrap_or_default()));
+            }
+            (&Method::GET, Some(plural), Some(name))
+                if plural == "namespaces" && *name == self.home_namespace =>
+            {
+                return Ok(old.unwrap_or_else(|| json!({"metadata": {"name": name, "uid": NAMESPACE_UID}})));
             }
             (&Method::GET, ..) => return old.ok_or(absent),
             // A create-only apply of what exists changes nothing, so it is not a write to report.

@@ -77,6 +77,38 @@ impl Workload {
         }
     }
 
+    /// Selects the pods by these labels and no others, for objects that exist already. The selector of a Deployment,
+    /// StatefulSet or DaemonSet cannot be changed, so one that an earlier operator or a Helm chart made must keep it.
+    ///
+    /// The labels must select the pods of this workload alone.
+    ///
+    /// ```
+    /// # use windvane::prelude::*;
+    /// # let shop = build::config_map("corner", [("", "")]);
+    /// let web = Workload::new(&shop, "web").keep_selector([("app", "shop"), ("shop", &shop.name_any())]);
+    /// assert_eq!(web.service().spec.unwrap().selector.unwrap().len(), 2);
+    /// ```
+    pub fn keep_selector<'a>(mut self, labels: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
+        let old = Some(self.selector());
+        self.labels = labels.into_iter().map(|(key, value)| (key.to_owned(), value.to_owned())).collect();
+        let new = Some(self.selector());
+        let spread =
+            self.pod.topology_spread_constraints.iter_mut().flatten().map(|rule| &mut rule.label_selector);
+        let anti_affinity = self.pod.affinity.iter_mut().flat_map(|affinity| &mut affinity.pod_anti_affinity);
+        let apart = anti_affinity
+            .flat_map(|rules| rules.preferred_during_scheduling_ignored_during_execution.iter_mut().flatten())
+            .map(|rule| &mut rule.pod_affinity_term.label_selector);
+        for selector in spread.chain(apart).filter(|selector| **selector == old) {
+            selector.clone_from(&new);
+        }
+        self
+    }
+
+    /// Gives the objects this name in place of the parent's and the component's, for objects that exist already.
+    pub fn named(self, name: &str) -> Self {
+        Self { name: name.to_owned(), ..self }
+    }
+
     /// Adds a container: a [`Process`], or a plain `Container`.
     pub fn container(mut self, process: impl Into<Process>) -> Self {
         let Process { container, volumes } = process.into();
@@ -99,7 +131,7 @@ impl Workload {
         self
     }
 
-    /// How many pods to run. Left unset, that is for an autoscaler to say.
+    /// How many pods to run. Left unset, that is for an autoscaler to say, and until it does the number stays as it is.
     pub fn replicas(self, replicas: i32) -> Self {
         Self { replicas: Some(replicas), ..self }
     }

@@ -37,7 +37,7 @@ pub(crate) use store::Listener;
 #[cfg(test)]
 pub(crate) use stored::tests::object as test_object;
 pub(crate) use stored::{Revision, Stored, Version};
-pub(crate) use watch::{Target, list};
+pub(crate) use watch::{PAGE, Target, list};
 
 use crate::{cluster::Fault, queue::Waker};
 

@@ -18,7 +18,7 @@ use crate::{
     cluster::{Call, Fault, Server, Sufferer},
 };
 
-const PAGE: usize = 500;
+pub(crate) const PAGE: usize = 500;
 const USUAL_LINE: usize = 4096;
 const WATCH_LIFE: Duration = Duration::from_secs(300);
 /// A watch that the server has not ended this long after its time is on a dead connection.

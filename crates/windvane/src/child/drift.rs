@@ -51,7 +51,7 @@ fn any_leaf(wanted: &Value, live: &Value, owned: &Value, test: &impl Fn(&Value, 
     steps.any(|(step, owned)| any_leaf(follow(wanted, step), follow(live, step), owned, test))
 }
 
-fn follow<'a>(value: &'a Value, step: &str) -> &'a Value {
+pub(super) fn follow<'a>(value: &'a Value, step: &str) -> &'a Value {
     if let Some(name) = step.strip_prefix("f:") {
         return &value[name];
     }

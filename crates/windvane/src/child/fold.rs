@@ -55,7 +55,7 @@ fn spot(damage: &[Damage], cause: &str) -> Option<Vec<String>> {
 }
 
 /// Removes the node at `path`, and those above it that this leaves empty, which would mean "owned".
-fn take(node: &mut Value, path: &[String]) -> Option<Value> {
+pub(super) fn take(node: &mut Value, path: &[String]) -> Option<Value> {
     let (step, rest) = path.split_first()?;
     let node = node.as_object_mut()?;
     if rest.is_empty() {

@@ -9,10 +9,13 @@ use std::{
 };
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
-use kube::core::{Expression, ObjectMeta, Selector};
+use kube::{
+    api::PropagationPolicy,
+    core::{Expression, ObjectMeta, Selector},
+};
 use serde_json::{Value, json};
 
-use super::tracking::Tracking;
+use super::{ParentRecord, tracking::Tracking};
 use crate::{Key, Kind, cache::Stored, names, status::drop_nulls};
 
 /// On a child: its parent, as `<group>/<Kind>/<namespace>/<name>`. Setting it by hand on an object
@@ -31,6 +34,10 @@ pub const PARENT_LABEL: &str = "windvane.dev/parent-id";
 pub(crate) const SHARD_LABEL: &str = "windvane.dev/shard";
 /// A digest of what was last applied, so that a restarted operator can tell that nothing is new.
 const APPLIED_ANNOTATION: &str = "windvane.dev/applied";
+/// The child's own namespace and name. A restored child still has the right ones, and a copy has not.
+pub(super) const APPLIED_AS_ANNOTATION: &str = "windvane.dev/applied-as";
+/// On a child in a second cluster: the cluster that its parent is in.
+pub(crate) const MANAGEMENT_CLUSTER_ANNOTATION: &str = "windvane.dev/management-cluster";
 const RETAINED_ANNOTATION: &str = "windvane.dev/retained";
 const ONCE_ANNOTATION: &str = "windvane.dev/run-once";
 
@@ -55,16 +62,30 @@ pub(crate) enum Claim {
     Ours,
     /// It is the child of a deleted parent of the same name, and the collector will remove it.
     Predecessors,
+    /// It is in a second cluster, and its parent has the same name as ours but is in another management cluster.
+    OtherManagementCluster,
     Foreign,
 }
 
 /// A parent, as its children know it.
 #[derive(Clone)]
 pub(crate) struct Lineage {
-    operator: Arc<str>,
-    owner: OwnerReference,
-    namespace: Option<Arc<str>>,
+    pub(super) operator: Arc<str>,
+    pub(super) owner: OwnerReference,
+    pub(super) namespace: Option<Arc<str>>,
     tracking: Tracking,
+    /// The UID of the Namespace that is the children's second owner, if the reconciler has a `cleanup`.
+    pub second_owner_uid: Option<String>,
+    /// Set once the parent is being deleted.
+    pub deletion_policy: Option<PropagationPolicy>,
+    /// Whether the parent has never been reconciled, as after a restore.
+    pub is_new: bool,
+    /// The field managers of the operator that this one replaces.
+    pub previous_managers: Vec<String>,
+    /// Whether the parent's kind is the operator's own, so that no other controller makes children for the parent.
+    pub is_own_kind: bool,
+    /// For children in a second cluster: the cluster that the parent is in, and then those that it was restored from.
+    management_clusters: Vec<String>,
     pub shard: Option<Arc<str>>,
     /// The same for a parent that is deleted and made again.
     pub identity: String,
@@ -92,6 +113,12 @@ impl Lineage {
             owner,
             namespace,
             tracking: Tracking::of(parent),
+            second_owner_uid: None,
+            deletion_policy: None,
+            is_new: false,
+            previous_managers: Vec::new(),
+            is_own_kind: false,
+            management_clusters: Vec::new(),
             shard: None,
             id: names::digest(&identity),
             identity,
@@ -100,9 +127,14 @@ impl Lineage {
 
     /// The same parent as its children in a second cluster know it. That may turn out to be the
     /// first, and the two sets of children must not be pruned as each other's leftovers.
-    pub fn abroad(&self) -> Self {
+    pub fn abroad(&self, management_clusters: Vec<String>) -> Self {
         let identity = format!("{}@remote", self.identity);
-        Self { id: names::digest(&identity), identity, shard: None, ..self.clone() }
+        Self { id: names::digest(&identity), identity, shard: None, management_clusters, ..self.clone() }
+    }
+
+    /// The cluster that the parent is in, as its children in a second cluster name it.
+    pub fn management_cluster(&self) -> Option<&str> {
+        self.management_clusters.first().map(String::as_str)
     }
 
     /// Whether an object has this parent's owner reference.
@@ -127,14 +159,23 @@ impl Lineage {
     }
 
     pub fn claim(&self, object: &Stored) -> Claim {
-        let meta = object.meta();
+        self.claim_by(&object.meta(), object.is_applied_by(&self.operator))
+    }
+
+    /// As [`claim`](Self::claim), given the metadata and whether this operator has a `managedFields` entry there.
+    pub fn claim_by(&self, meta: &ObjectMeta, is_applied: bool) -> Claim {
         let operator = meta.labels.as_ref().and_then(|labels| labels.get(OPERATOR_LABEL));
         if operator.is_some_and(|operator| **operator != *self.operator) {
             return Claim::Foreign;
         }
-        let names_us =
-            meta.annotations.as_ref().and_then(|all| all.get(PARENT_ANNOTATION)) == Some(&self.identity);
-        let is_marked = names_us || object.is_applied_by(&self.operator);
+        let annotation = |name| meta.annotations.as_ref()?.get(name);
+        let names_us = annotation(PARENT_ANNOTATION) == Some(&self.identity);
+        let cluster =
+            annotation(MANAGEMENT_CLUSTER_ANNOTATION).filter(|_| self.management_cluster().is_some());
+        if names_us && cluster.is_some_and(|cluster| !self.management_clusters.contains(cluster)) {
+            return Claim::OtherManagementCluster;
+        }
+        let is_marked = names_us || is_applied || self.adopts_what_it_controls();
         match meta.owner_references.iter().flatten().find(|owner| owner.controller == Some(true)) {
             // A foreign parent's own controller makes children too, with the same owner reference.
             Some(owner) if owner.uid == self.owner.uid && is_marked => Claim::Ours,
@@ -146,15 +187,60 @@ impl Lineage {
         }
     }
 
-    /// Whether we made it. A user's copy of a child has its marks, but not our `managedFields`.
+    fn adopts_what_it_controls(&self) -> bool {
+        self.is_own_kind && !self.previous_managers.is_empty()
+    }
+
+    /// Whether the previous operator made this object for this parent, and no operator has adopted it yet.
+    pub fn inherits(&self, meta: &ObjectMeta) -> bool {
+        if meta.labels.as_ref().is_some_and(|labels| labels.contains_key(OPERATOR_LABEL)) {
+            return false;
+        }
+        let mut managers = meta.managed_fields.iter().flatten().filter_map(|entry| entry.manager.as_ref());
+        let is_previous_operators = managers.any(|manager| self.previous_managers.contains(manager));
+        let owners = meta.owner_references.as_deref().unwrap_or_default();
+        match owners.iter().find(|owner| owner.controller == Some(true)) {
+            Some(controller) => {
+                controller.uid == self.owner.uid && (is_previous_operators || self.is_own_kind)
+            }
+            // Some operators set an owner reference without `controller`.
+            None => is_previous_operators && matches!(owners, [only] if only.uid == self.owner.uid),
+        }
+    }
+
+    /// The labels and annotations that make an object this parent's child without applying it.
+    pub fn adoption_marks(&self, key: &Key) -> Value {
+        json!({
+            "labels": {OPERATOR_LABEL: &*self.operator, PARENT_LABEL: self.id, SHARD_LABEL: self.shard.as_deref()},
+            "annotations": {PARENT_ANNOTATION: self.identity, APPLIED_AS_ANNOTATION: key.to_string()},
+        })
+    }
+
+    /// Whether the object is one of this parent's children, and not a user's copy of one.
     pub fn made(&self, object: &Stored) -> bool {
-        object.is_applied_by(&self.operator) && self.claim(object) == Claim::Ours
+        let marks = Marks::of(object);
+        let is_original = match marks.get(APPLIED_AS_ANNOTATION) {
+            Some(key) => *key == object.key.to_string(),
+            // Release 0.1.0 did not write that annotation. A copy of its children lacks our `managedFields`, but so
+            // may a restored child, and a restored parent must not overlook its data.
+            None => {
+                object.is_applied_by(&self.operator)
+                    || self.is_new && marks.is_retained() && marks.is_applied()
+            }
+        };
+        is_original && self.claim(object) == Claim::Ours
+    }
+
+    /// Whether the object has this parent's marks from an apply, whatever has happened to it since.
+    pub fn was_once_applied(&self, object: &Stored) -> bool {
+        Marks::of(object).is_applied() && self.claim(object) == Claim::Ours
     }
 
     /// A hash of `wish` together with all that [`stamp`](Self::stamp) would add to it.
     pub fn fingerprint(&self, wish: impl Hash) -> u64 {
         let mut hasher = DefaultHasher::new();
         (wish, &self.identity, &self.owner.uid, &self.tracking, &self.shard).hash(&mut hasher);
+        self.deletion_policy.as_ref().map(std::mem::discriminant).hash(&mut hasher);
         hasher.finish()
     }
 
@@ -170,15 +256,23 @@ impl Lineage {
         let mut annotations = given.annotations.unwrap_or_default();
         self.tracking.strip(kind, &mut annotations);
         // An author may copy a parent's annotations, and the parent may be a child itself.
-        annotations
-            .retain(|name, _| ![APPLIED_ANNOTATION, RETAINED_ANNOTATION, ONCE_ANNOTATION].contains(&&**name));
+        let marks = [APPLIED_ANNOTATION, RETAINED_ANNOTATION, ONCE_ANNOTATION, MANAGEMENT_CLUSTER_ANNOTATION];
+        annotations.retain(|name, _| !marks.contains(&&**name) && !ParentRecord::is_one(name));
         annotations.insert(PARENT_ANNOTATION.into(), self.identity.clone());
+        annotations.insert(APPLIED_AS_ANNOTATION.into(), key.to_string());
+        if let Some(cluster) = self.management_cluster() {
+            annotations.insert(MANAGEMENT_CLUSTER_ANNOTATION.into(), cluster.to_owned());
+        }
         for (name, is_set) in [(RETAINED_ANNOTATION, bond == Bond::Retained), (ONCE_ANNOTATION, once)] {
             annotations.extend(is_set.then(|| (name.to_owned(), "true".to_owned())));
         }
         let mut owners = given.owner_references.unwrap_or_default();
-        owners.retain(|owner| owner.uid != self.owner.uid);
-        owners.extend((bond == Bond::OwnerReference).then(|| self.owner.clone()));
+        owners.retain(|owner| !self.is_our_reference(owner));
+        for ours in self.owner_references(bond) {
+            if owners.iter().all(|owner| owner.uid != ours.uid) {
+                owners.push(ours);
+            }
+        }
 
         wanted["apiVersion"] = json!(kind.resource().api_version);
         wanted["kind"] = json!(kind.resource().kind);
@@ -189,7 +283,9 @@ impl Lineage {
         });
         drop_nulls(&mut wanted);
         wanted.sort_all_objects();
-        wanted["metadata"]["annotations"][APPLIED_ANNOTATION] = names::digest(wanted.to_string()).into();
+        // Declaring a previous operator changes the digest, so that every child is rid of that operator's fields.
+        let digest = names::digest(format!("{wanted}{}", self.previous_managers.join(",")));
+        wanted["metadata"]["annotations"][APPLIED_ANNOTATION] = digest.into();
         wanted
     }
 }
@@ -208,6 +304,11 @@ impl Marks {
 
     pub fn is_once(&self) -> bool {
         self.get(ONCE_ANNOTATION).is_some()
+    }
+
+    /// Whether the reconciler has ever applied the child. It may only have adopted it from the previous operator.
+    pub fn is_applied(&self) -> bool {
+        self.get(APPLIED_ANNOTATION).is_some()
     }
 
     /// Whether `stamped` is what was last applied.

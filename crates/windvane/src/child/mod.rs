@@ -1,12 +1,23 @@
 //! The pure rules about children: whose an object is, whether it has drifted, and how to mend it.
 
+mod deletion_policy;
 pub(crate) mod drift;
 pub(crate) mod fold;
+mod managed_fields;
 mod marks;
+mod owners;
+mod parent_record;
 mod tracking;
 
-pub(crate) use marks::{Bond, Claim, Lineage, Marks, SHARD_LABEL, children_selector};
+pub(crate) use deletion_policy::{DeletionEvidence, MarkerState};
+pub(crate) use managed_fields::{ManagedFields, dropped as dropped_fields};
+pub(crate) use marks::{
+    Bond, Claim, Lineage, MANAGEMENT_CLUSTER_ANNOTATION, Marks, SHARD_LABEL, children_selector,
+};
 pub use marks::{PARENT_ANNOTATION, PARENT_LABEL, PAUSED_ANNOTATION, REGENERATE_ANNOTATION};
+pub(crate) use owners::DEFAULT_NAMESPACE;
+pub use owners::DELETION_MARKER_LABEL;
+pub(crate) use parent_record::ParentRecord;
 
 use std::collections::BTreeMap;
 
@@ -14,23 +25,10 @@ use k8s_openapi::ByteString;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::{Key, Kind, Object, Result};
+use crate::Result;
 
 /// No object has this version, so an apply that demands it can only create.
 pub(crate) const CREATE_ONLY: &str = "1";
-
-/// `child` as it would be had `operator` applied it for `parent`, for unit tests to start from.
-pub fn as_child<P: Object, K: Object>(operator: &str, parent: &P, child: &K) -> Result<Value> {
-    let lineage = Lineage::new(&operator.into(), &Kind::of::<P>(), parent.meta());
-    let (kind, mut key) = (Kind::of::<K>(), Key::of(child));
-    key.namespace = key.namespace.or(Key::of(parent).namespace).filter(|_| kind.is_namespaced());
-    let bond = if lineage.can_own(&key) { Bond::OwnerReference } else { Bond::Cleanup };
-    let mut body = serde_json::to_value(child)?;
-    if kind.is_core("Secret") {
-        inline_string_data(&mut body)?;
-    }
-    Ok(lineage.stamp(&kind, &key, body, bond, false))
-}
 
 /// Moves a Secret's `stringData` into `data`, and returns that. The server stores only `data`, so a
 /// key sent the other way could be neither checked nor removed.

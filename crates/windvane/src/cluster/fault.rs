@@ -1,7 +1,10 @@
 //! What went wrong with a request, in words for whoever runs the operator.
 
+use std::sync::Arc;
+
 use kube::core::Status;
 
+use super::namespaces::RECHECK;
 use crate::{Error, Kind};
 
 #[derive(Clone, Debug)]
@@ -10,6 +13,8 @@ pub(crate) enum Fault {
     Refused(Box<Status>),
     /// The API server does not serve this kind.
     KindMissing(Kind),
+    /// Nothing can be created in this namespace, because it is being deleted.
+    NamespaceTerminating(Arc<str>),
     /// No answer that could be understood. A write may or may not have happened.
     Unreachable { server: String, cause: String },
 }
@@ -48,9 +53,16 @@ impl Fault {
         }
     }
 
+    /// Whether it is a refusal that lists a cause of this type.
+    pub(super) fn has_cause(&self, reason: &str) -> bool {
+        let Self::Refused(status) = self else { return false };
+        status.details.iter().flat_map(|details| &details.causes).any(|cause| cause.reason == reason)
+    }
+
     /// Whether a write that met this fault is known not to have happened.
     pub fn is_definite(&self) -> bool {
-        matches!(self, Self::KindMissing(_)) || self.code().is_some_and(|code| code < 500)
+        matches!(self, Self::KindMissing(_) | Self::NamespaceTerminating(_))
+            || self.code().is_some_and(|code| code < 500)
     }
 
     /// The same for all faults that one mend would clear, so that they are logged once.
@@ -77,6 +89,7 @@ impl std::fmt::Display for Fault {
                 let version = &kind.resource().version;
                 write!(f, "the CRD {} is not installed, or does not serve {version}", kind.qualified())
             }
+            Self::NamespaceTerminating(namespace) => write!(f, "the namespace {namespace} is being deleted"),
             Self::Unreachable { server, cause } => {
                 write!(f, "cannot reach the API server at {server}: {cause}")
             }
@@ -88,6 +101,7 @@ impl From<Fault> for Error {
     fn from(fault: Fault) -> Self {
         match &fault {
             Fault::KindMissing(_) => Error::waiting(fault).with_reason("KindMissing"),
+            Fault::NamespaceTerminating(_) => Error::poll(fault, RECHECK).with_reason("NamespaceTerminating"),
             Fault::Unreachable { .. } => Error::failed(fault).with_reason("Unreachable"),
             Fault::Refused(status) => match status.code {
                 401 | 403 => Error::failed(fault).with_reason("Forbidden"),

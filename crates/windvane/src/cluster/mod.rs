@@ -3,6 +3,7 @@
 mod fault;
 mod health;
 mod kubeconfig;
+mod namespaces;
 mod server;
 mod transport;
 
@@ -12,20 +13,22 @@ use http::Method;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResourceList;
 use kube::{
     api::PropagationPolicy,
-    core::{ApiResource, GroupVersionKind, Selector},
+    core::{ApiResource, GroupVersionKind, ListMeta, ObjectMeta, Selector},
 };
 use parking_lot::Mutex;
+use serde::Deserialize;
 use serde_json::json;
 
 pub(crate) use fault::Fault;
 pub(crate) use health::{Health, Sufferer};
 pub(crate) use kubeconfig::{connect, from_secret};
+pub(crate) use namespaces::TerminatingNamespaces;
 pub(crate) use server::{Call, Server, UNTIL};
 pub(crate) use transport::{Fence, wrap};
 
 use crate::{
     Error, Key, Kind, Result,
-    cache::{Mirror, Sources, Stored},
+    cache::{self, Mirror, Sources, Stored},
     names,
 };
 
@@ -125,6 +128,45 @@ impl Cluster {
         self.watched(kind).into_iter().map(|namespace| sources.mirror(namespace, selector)).collect()
     }
 
+    /// Lists from the API server what matches `selector` in all the watched namespaces.
+    pub async fn list(&self, kind: &Kind, selector: &Selector) -> Result<Vec<Arc<Stored>>, Fault> {
+        let mut objects = Vec::new();
+        for watched in self.watched(kind) {
+            objects.extend(cache::list(&self.sources(kind).target(watched, selector), false).await?.0);
+        }
+        Ok(objects)
+    }
+
+    /// Lists from the API server the metadata, with `managedFields`, of all objects in one namespace or in all.
+    pub async fn list_metadata(
+        &self,
+        kind: &Kind,
+        namespace: Option<&str>,
+    ) -> Result<Vec<ObjectMeta>, Fault> {
+        #[derive(Deserialize)]
+        struct Page {
+            metadata: ListMeta,
+            items: Option<Vec<Item>>,
+        }
+        #[derive(Deserialize)]
+        struct Item {
+            metadata: ObjectMeta,
+        }
+
+        let mut found = Vec::new();
+        let mut next = String::new();
+        loop {
+            let call = Call::list(kind, namespace).param("limit", cache::PAGE).param("continue", &next);
+            let text = self.server.send(call.only("PartialObjectMetadataList")).await?;
+            let page: Page = serde_json::from_str(&text).map_err(|error| self.server.garbled(&error))?;
+            found.extend(page.items.into_iter().flatten().map(|item| item.metadata));
+            next = page.metadata.continue_.unwrap_or_default();
+            if next.is_empty() {
+                return Ok(found);
+            }
+        }
+    }
+
     /// How many objects of each resource its mirrors hold.
     pub fn sizes(&self) -> Vec<(String, usize)> {
         let size = |sources: &Arc<Sources>| {
@@ -193,15 +235,25 @@ impl Cluster {
             return Ok(kind.clone());
         }
         let guess = Kind::new(ApiResource::from_gvk(wanted), true);
-        let answer = self.server.send(Call::discover(&guess)).await?;
-        let served: APIResourceList =
-            serde_json::from_str(&answer).map_err(|error| self.server.garbled(&error))?;
+        let served = self.served_beside(&guess).await?;
         let found =
             served.resources.iter().find(|served| served.kind == wanted.kind && !served.name.contains('/'));
         let found = found.ok_or(Fault::KindMissing(guess))?;
         let kind = Kind::new(ApiResource::from_gvk_with_plural(wanted, &found.name), found.namespaced);
         self.discovered.lock().insert(wanted.clone(), kind.clone());
         Ok(kind)
+    }
+
+    /// Whether a kind has the `scale` subresource, through which an autoscaler sets the number of replicas.
+    pub async fn is_scalable(&self, kind: &Kind) -> Result<bool, Fault> {
+        let scale = format!("{}/scale", kind.resource().plural);
+        Ok(self.served_beside(kind).await?.resources.iter().any(|served| served.name == scale))
+    }
+
+    /// The resources of the group and version of `kind`.
+    async fn served_beside(&self, kind: &Kind) -> Result<APIResourceList, Fault> {
+        let answer = self.server.send(Call::discover(kind)).await?;
+        serde_json::from_str(&answer).map_err(|error| self.server.garbled(&error))
     }
 }
 

@@ -10,7 +10,7 @@ use tokio::runtime::Handle;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tracing::Instrument;
 
-use super::{Fault, Health, transport::WholeAnswer};
+use super::{Fault, Health, TerminatingNamespaces, transport::WholeAnswer};
 use crate::{
     Key, Kind,
     cache::{Exemplars, Raw, Stored},
@@ -34,6 +34,7 @@ pub(crate) struct Server {
     /// Where its connections and watches are served.
     pub thread: Handle,
     pub exemplars: Exemplars,
+    pub terminating: TerminatingNamespaces,
 }
 
 /// One request.
@@ -45,6 +46,8 @@ pub(crate) struct Call {
     query: Vec<(&'static str, String)>,
     accept: String,
     body: Option<(&'static str, String)>,
+    /// The namespace in which it creates an object, if it does.
+    creates_in: Option<Arc<str>>,
 }
 
 impl Call {
@@ -68,6 +71,7 @@ impl Call {
             query: Vec::new(),
             accept: JSON.into(),
             body: None,
+            creates_in: None,
         };
         if resource.group.is_empty() { call } else { call.segment(&resource.group) }
             .segment(&resource.version)
@@ -96,6 +100,11 @@ impl Call {
     /// A POST, a PUT or a DELETE.
     pub fn json(self, method: Method, body: &Value) -> Self {
         self.with_body(method, JSON, body)
+    }
+
+    /// Says that it creates this object, so that it is not sent to a namespace that is known to be terminating.
+    pub fn creating(self, key: &Key) -> Self {
+        Self { creates_in: key.namespace.clone(), ..self }
     }
 
     pub fn segment(mut self, segment: &str) -> Self {
@@ -157,9 +166,26 @@ impl Server {
         self.exchange(call, |_, answer| Ok(answer)).await
     }
 
+    async fn exchange<T: Send + 'static>(
+        &self,
+        call: Call,
+        read: impl FnOnce(&Self, String) -> Result<T, Fault> + Send + 'static,
+    ) -> Result<T, Fault> {
+        let Some(namespace) = call.creates_in.clone() else { return self.transmit(call, read).await };
+        if !self.is_terminating(&namespace).await {
+            match self.transmit(call, read).await {
+                Err(fault) if fault.has_cause("NamespaceTerminating") => {
+                    self.terminating.insert(namespace.clone())
+                }
+                answer => return answer,
+            }
+        }
+        Err(Fault::NamespaceTerminating(namespace))
+    }
+
     /// Hands a whole request to the connections' thread. Awaited from a pass's own thread, each of
     /// its dozen steps would wake one or the other.
-    async fn exchange<T: Send + 'static>(
+    pub(super) async fn transmit<T: Send + 'static>(
         &self,
         call: Call,
         read: impl FnOnce(&Self, String) -> Result<T, Fault> + Send + 'static,

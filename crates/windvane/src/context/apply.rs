@@ -8,17 +8,17 @@ use kube::{api::PropagationPolicy, core::Status};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::{Context, Site};
+use super::{Context, Site, read::Purpose};
 use crate::{
-    Error, Key, Kind, Object, PARENT_ANNOTATION, Result,
+    Error, Key, Kind, Object, Result,
     access::Owns,
     cache::{Stored, Version},
-    child::{Bond, CREATE_ONLY, Claim, Marks, drift, fold::fold, inline_string_data},
+    child::{Bond, CREATE_ONLY, Marks, ParentRecord, drift, fold::fold, inline_string_data},
     cluster::{Call, Deletion, Fault, Manner},
 };
 
 /// Each attempt follows a lost race or a repair, so few are ever needed.
-const ATTEMPTS: usize = 6;
+const ATTEMPTS: usize = 8;
 
 impl<A> Context<A> {
     /// Makes a child be as `child` says, and returns it as the server has it.
@@ -38,8 +38,10 @@ impl<A> Context<A> {
 
     /// Makes a child, such as a Job, once. It is never repaired or pruned.
     ///
-    /// Returns `None` if it was made and has since been deleted: the parent's status remembers the
+    /// Returns `None` if it was made and has since been deleted: an annotation on the parent remembers the
     /// names asked for lately. A foreign parent has no such memory, so there it is made again.
+    ///
+    /// Name the child after what it acts on, such as a version. `metadata.generation` starts again at 1 in a restore.
     pub async fn run_once<K: Object>(&self, child: K) -> Result<Option<K>>
     where
         A: Owns<K>,
@@ -71,11 +73,15 @@ pub(super) struct Wish {
     pub body: Value,
     pub retained: bool,
     pub once: bool,
+    /// Whether it is a Secret with generated values.
+    pub holds_credentials: bool,
     pub replace: Option<PropagationPolicy>,
     /// The paths of maps to which nobody else may add.
     pub exclusive: Vec<Vec<String>>,
     /// If set, the body was made from this state of the child, and must not be applied to another.
     pub based_on: Option<Option<Version>>,
+    /// A hash of all that is wanted, set when the apply begins.
+    pub fingerprint: u64,
 }
 
 impl<'a, K> Apply<'a, K> {
@@ -142,6 +148,10 @@ impl<'a, K: DeserializeOwned + 'a> IntoFuture for Apply<'a, K> {
 /// Where one attempt has left a child.
 enum Attempt {
     Done(Arc<Stored>),
+    /// Another controller keeps changing it, and it is left as it is for now.
+    Deferred(Arc<Stored>),
+    /// A patch of ours has prepared it for the apply, on the condition that nobody else had changed it.
+    Prepared(Arc<Stored>),
     Again(Option<Arc<Stored>>),
 }
 
@@ -160,9 +170,11 @@ impl Site {
             body,
             retained: false,
             once: false,
+            holds_credentials: false,
             replace: None,
             exclusive: Vec::new(),
             based_on: None,
+            fingerprint: 0,
         })
     }
 
@@ -179,7 +191,12 @@ impl Site {
         let mut live = self.cached_child(&wish.kind, &wish.key).await?;
         // Whatever is needed to find the child again is written before the child is.
         if bond == Bond::Cleanup && self.is_home() {
-            self.pass.set_finalizer(true).await?;
+            self.pass.guard_deletion().await?;
+        }
+        if let Some(cluster) = self.lineage.management_cluster()
+            && self.pass.controller.outline.may_mark_parent()
+        {
+            self.pass.record(ParentRecord::ManagementClusters, cluster).await?;
         }
         if !self.access.owned().any(|kind| *kind == wish.kind) {
             self.pass.record_kind(&wish.kind).await?;
@@ -193,6 +210,7 @@ impl Site {
             self.settle();
             return Ok(child);
         }
+        wish.fingerprint = fingerprint;
         wish.body = self.lineage.stamp(&wish.kind, &wish.key, wish.body, bond, wish.once);
         for _ in 0..ATTEMPTS {
             let mut attempt = match live {
@@ -205,7 +223,10 @@ impl Site {
                 && let Some(mut patch) = drift::strays(&wish.body, &child.decode()?, &wish.exclusive)
             {
                 patch["metadata"]["resourceVersion"] = json!(child.version.to_string());
-                attempt = self.mend(&wish, &patch).await?;
+                attempt = match self.must_back_off(&wish, child).await? {
+                    true => Attempt::Deferred(child.clone()),
+                    false => self.mend(&wish, &patch).await.inspect(|_| self.count_repair(&wish))?,
+                };
             }
             match attempt {
                 Attempt::Done(child) => {
@@ -214,6 +235,14 @@ impl Site {
                     }
                     self.settle();
                     return Ok(child);
+                }
+                Attempt::Deferred(child) => {
+                    self.settle();
+                    return Ok(child);
+                }
+                Attempt::Prepared(child) => {
+                    wish.based_on = wish.based_on.map(|_| Some(child.version));
+                    live = Some(child);
                 }
                 Attempt::Again(now) => live = now,
             }
@@ -227,7 +256,8 @@ impl Site {
             return self.look_again(wish).await;
         }
         self.pass.confirm_alive().await?;
-        match self.send(wish, json!({"resourceVersion": CREATE_ONLY})).await? {
+        let call = self.apply_call(wish, json!({"resourceVersion": CREATE_ONLY}));
+        match self.write(&wish.key, call.creating(&wish.key)).await? {
             Ok(child) => Ok(Attempt::Done(child)),
             Err(fault) if fault.code() == Some(409) => self.look_again(wish).await,
             Err(fault) => Err(wish.refused(fault)),
@@ -236,46 +266,57 @@ impl Site {
 
     async fn update(&self, wish: &Wish, live: Arc<Stored>) -> Result<Attempt> {
         let Wish { kind, key, .. } = wish;
-        if let Some(obstacle) = self.obstacle(kind, &live) {
+        if !self.is_usable(&live) {
             // It may be outside the children's watch, and we must hear when it goes.
             let now = self.read_unrecorded(kind, key).await??;
             let is_still_there = now.is_some_and(|now| now.revision() == live.revision());
-            return if is_still_there { Err(obstacle) } else { self.look_again(wish).await };
+            return if is_still_there {
+                Err(self.obstacle(kind, &live).await)
+            } else {
+                self.look_again(wish).await
+            };
         }
         if wish.based_on.is_some_and(|version| version != Some(live.version)) {
             return Err(wish.stale());
         }
+        if !wish.once
+            && let Some(owners) = self.lineage.without_unwanted_owners(&live, &wish.body)
+        {
+            if self.must_back_off(wish, &live).await? {
+                return Ok(Attempt::Deferred(live));
+            }
+            self.count_repair(wish);
+            let patch =
+                json!({"metadata": {"resourceVersion": live.version.to_string(), "ownerReferences": owners}});
+            return self.mend(wish, &patch).await;
+        }
         if wish.once || Marks::of(&live).records(&wish.body) && self.damage(wish, &live)?.is_empty() {
             return Ok(Attempt::Done(live));
+        }
+        if self.must_back_off(wish, &live).await? {
+            return Ok(Attempt::Deferred(live));
+        }
+        if let Some(patch) = self.field_ownership_patch(wish, &live).await? {
+            return self.mend(wish, &patch).await;
         }
         if wish.body["metadata"]["ownerReferences"].is_array() && !self.lineage.owns(&live) {
             // The collector takes the reference off for `--cascade=orphan`, and we may hear of that
             // before we hear that the parent is being deleted. Putting it back would doom the child.
             self.pass.confirm_parent().await?;
         }
-        let version = wish.based_on.map(|_| live.version.to_string());
-        match self.send(wish, json!({"uid": live.uid, "resourceVersion": version})).await? {
-            Ok(child) => Ok(Attempt::Done(child)),
+        // Every check above was made on this version. A later one may have been orphaned or given to another parent.
+        let call =
+            self.apply_call(wish, json!({"uid": live.uid, "resourceVersion": live.version.to_string()}));
+        match self.write(key, call).await? {
+            Ok(child) => {
+                if child.version != live.version {
+                    self.count_repair(wish);
+                }
+                Ok(Attempt::Done(child))
+            }
             Err(fault) if fault.code() == Some(409) => self.look_again(wish).await,
             Err(Fault::Refused(status)) if status.code == 422 => self.overcome(wish, &live, status).await,
             Err(fault) => Err(wish.refused(fault)),
-        }
-    }
-
-    /// Why an object can't be this parent's child just now.
-    pub(super) fn obstacle(&self, kind: &Kind, live: &Stored) -> Option<Error> {
-        let (key, identity) = (&live.key, &self.lineage.identity);
-        match self.lineage.claim(live) {
-            Claim::Foreign => Some(
-                Error::invalid(format_args!(
-                    "{kind} {key} exists and was not made for this {}: delete it, or if nothing else controls it, \
-                     hand it over with the annotation {PARENT_ANNOTATION}={identity}",
-                    self.pass.kind()
-                ))
-                .with_reason("Conflict"),
-            ),
-            Claim::Ours if !live.deleting => None,
-            _ => Some(Error::waiting(format_args!("{kind} {key} is still being deleted"))),
         }
     }
 
@@ -289,7 +330,7 @@ impl Site {
             answer => answer?,
         };
         let now = server.parse(kind, &text)?;
-        if now.uid != live.uid {
+        if now.revision() != live.revision() {
             return self.look_again(wish).await;
         }
         // A create is validated before its name is found to be taken.
@@ -318,11 +359,12 @@ impl Site {
             }
             None => {}
         }
-        match wish.replace.clone().filter(|_| !wish.retained && !marks.is_retained()) {
+        match wish.replace.clone().filter(|_| !wish.retained && !marks.is_retained() && !self.is_orphaning())
+        {
             None => Err(refusal.with_reason("Immutable")),
-            Some(_) if self.obstacle(kind, &now).is_some() => Ok(Attempt::Again(Some(now))),
+            Some(_) if !self.is_usable(&now) => Ok(Attempt::Again(Some(now))),
             Some(policy) => {
-                self.confirm_view(Some(&now.uid)).await?;
+                self.confirm_view(Purpose::Delete(&now.uid)).await?;
                 self.confirm_lists().await?;
                 Ok(Attempt::Again(match self.remove(kind, &now, Manner::if_unchanged(policy)).await? {
                     Deletion::Gone => None,
@@ -336,7 +378,7 @@ impl Site {
     async fn mend(&self, wish: &Wish, patch: &Value) -> Result<Attempt> {
         match self.write(&wish.key, Call::get(&wish.kind, &wish.key).merge_patch(patch)).await? {
             Err(fault) if matches!(fault.code(), Some(404 | 409)) => self.look_again(wish).await,
-            answer => Ok(Attempt::Again(Some(answer.map_err(|fault| wish.refused(fault))?))),
+            answer => Ok(Attempt::Prepared(answer.map_err(|fault| wish.refused(fault))?)),
         }
     }
 
@@ -351,20 +393,16 @@ impl Site {
         Ok(Attempt::Again(self.cluster.sources(&wish.kind).fetch(&wish.key).await?))
     }
 
-    /// `preconditions` are fields of `metadata`; null ones are left out.
-    async fn send(&self, wish: &Wish, preconditions: Value) -> Result<Result<Arc<Stored>, Fault>> {
+    /// `preconditions` are fields of `metadata`.
+    fn apply_call(&self, wish: &Wish, preconditions: Value) -> Call {
         let mut body = wish.body.clone();
-        for (name, value) in
-            preconditions.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null())
-        {
-            body["metadata"][name] = value.clone();
-        }
-        self.write(&wish.key, Call::apply(&wish.kind, &wish.key, &self.cluster.server.operator, &body)).await
+        json_patch::merge(&mut body["metadata"], &preconditions);
+        Call::apply(&wish.kind, &wish.key, &self.cluster.server.operator, &body)
     }
 }
 
 impl Wish {
-    fn stale(&self) -> Error {
+    pub fn stale(&self) -> Error {
         Error::stale(format_args!("{} {}", self.kind, self.key))
     }
 

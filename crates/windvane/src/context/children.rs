@@ -5,13 +5,13 @@ use std::sync::{Arc, LazyLock};
 use kube::{api::PropagationPolicy, core::SelectorExt};
 use serde_json::json;
 
-use super::{Context, Site};
+use super::{Context, Site, read::Purpose};
 use crate::{
     Error, Key, Kind, Object, Result,
     access::{Owns, Role},
-    cache::{self, IndexBy, Mirror, Sources, Stored, Term},
+    cache::{IndexBy, Mirror, Sources, Stored, Term},
     child::{Claim, Marks, PARENT_LABEL, SHARD_LABEL},
-    cluster::{Call, Deletion, Fault, Manner},
+    cluster::{Call, Fault, Manner},
 };
 
 impl<A> Context<A> {
@@ -21,7 +21,9 @@ impl<A> Context<A> {
         A: Owns<K>,
     {
         let (site, kind) = (&self.site, Kind::of::<K>());
-        let child = site.child(&kind, &site.locate(&kind, key.into())?).await?;
+        let key = site.locate(&kind, key.into())?;
+        let child = site.child(&kind, &key).await?;
+        site.record_child_read(&kind, Some(key), child.as_slice());
         site.pass.recall_runs(&kind, child.as_slice());
         site.hand_out_any(&kind, child)
     }
@@ -34,6 +36,7 @@ impl<A> Context<A> {
     {
         let (site, kind) = (&self.site, Kind::of::<K>());
         let children = site.children(&kind).await?;
+        site.record_child_read(&kind, None, &children);
         site.pass.recall_runs(&kind, &children);
         children.iter().map(|child| site.hand_out(&kind, child)).collect()
     }
@@ -47,7 +50,8 @@ impl<A> Context<A> {
     }
 
     /// Says "that is all that should exist": deletes the children, of every owned kind, that this
-    /// pass has neither applied nor kept. Retained and run-once children are never pruned.
+    /// pass has neither applied nor kept. Retained and run-once children are never pruned, nor are
+    /// children of a [previous operator](crate::Operator::replaces) that the reconciler has never applied.
     ///
     /// It fails, and deletes nothing, if an apply of this pass has failed or is still under way, or
     /// if the parent or anything that the pass has read turns out to have changed.
@@ -61,6 +65,11 @@ impl Site {
         let key = self.locate(kind, key)?;
         self.pass.ledger().wanted.insert(self.place_of(kind, &key));
         Ok(key)
+    }
+
+    /// Whether this reconcile has applied or kept the child.
+    pub(super) fn is_wanted(&self, kind: &Kind, key: &Key) -> bool {
+        self.pass.ledger().wanted.contains(&self.place_of(kind, key))
     }
 
     fn place_of(&self, kind: &Kind, key: &Key) -> (Arc<str>, String, Key) {
@@ -101,9 +110,27 @@ impl Site {
         Ok(found)
     }
 
+    /// As [`labelled`](Self::labelled), but `None` while a large list is still under way or the cache is in doubt.
+    pub(super) async fn labelled_without_waiting(&self, kind: &Kind) -> Option<Vec<Arc<Stored>>> {
+        let sources = self.cluster.sources(kind);
+        sources.resolve_doubts().await.ok()?;
+        let mut found = Vec::new();
+        for watched in self.cluster.watched(kind) {
+            let (mirror, is_slow) = self.follow(&sources, watched).await;
+            if is_slow {
+                return None;
+            }
+            // If the list has failed, the parent is woken once it succeeds.
+            if mirror.ready().await.is_ok() {
+                found.extend(mirror.find(&self.family()));
+            }
+        }
+        Some(found)
+    }
+
     /// The children of every owned kind, with some that we did not make. With `fresh` they come from
     /// the server, and those others are ones that we would take, such as data restored from a backup.
-    pub(super) async fn all_children(&self, fresh: bool) -> Result<Vec<(Kind, Arc<Stored>)>> {
+    pub async fn all_children(&self, fresh: bool) -> Result<Vec<(Kind, Arc<Stored>)>> {
         let mut all = Vec::new();
         for kind in self.owned_kinds().await? {
             let children = match self.labelled(&kind).await {
@@ -118,16 +145,12 @@ impl Site {
     }
 
     async fn list_children(&self, kind: &Kind) -> Result<Vec<Arc<Stored>>, Fault> {
-        let mut children = Vec::new();
-        for watched in self.cluster.watched(kind) {
-            let target = self.cluster.sources(kind).target(watched, &self.lineage.selector());
-            children.extend(cache::list(&target, false).await?.0);
-        }
+        let mut children = self.cluster.list(kind, &self.lineage.selector()).await?;
         children.retain(|child| self.lineage.claim(child) == Claim::Ours);
         Ok(children)
     }
 
-    async fn owned_kinds(&self) -> Result<Vec<Kind>> {
+    pub(super) async fn owned_kinds(&self) -> Result<Vec<Kind>> {
         let mut kinds: Vec<Kind> = self.access.owned().cloned().collect();
         if !self.access.owns_run_time_kinds() {
             return Ok(kinds);
@@ -173,12 +196,16 @@ impl Site {
         // A parent that is being deleted gets no second look at a child that the cache lacked.
         let mut unwanted = self.all_children(self.pass.parent.deleting).await?;
         unwanted.retain(|(kind, child)| {
-            let is_wanted = self.pass.ledger().wanted.contains(&self.place_of(kind, &child.key));
-            let is_spared = |marks: Marks| marks.is_retained() || marks.is_once();
-            !(is_wanted || child.deleting || is_spared(Marks::of(child))) && self.lineage.made(child)
+            let is_spared = |marks: Marks| marks.is_retained() || marks.is_once() || !marks.is_applied();
+            !(self.is_wanted(kind, &child.key) || child.deleting || is_spared(Marks::of(child)))
+                && self.lineage.made(child)
         });
+        if self.is_orphaning() {
+            self.pass.ledger().has_spared_child |= !unwanted.is_empty();
+            return Ok(());
+        }
         if !unwanted.is_empty() {
-            self.confirm_view(None).await?;
+            self.confirm_view(Purpose::Prune).await?;
             self.confirm_lists().await?;
         }
         for (kind, child) in unwanted {
@@ -201,28 +228,6 @@ impl Site {
             self.write(&child.key, Call::get(kind, &child.key).merge_patch(&patch)).await??;
         }
         Ok(())
-    }
-
-    /// Deletes the children that the garbage collector cannot, and waits until they are gone.
-    pub async fn sweep(&self) -> Result<()> {
-        let mut lingering = None;
-        for (kind, child) in self.all_children(true).await? {
-            if !self.lineage.made(&child)
-                || self.lineage.can_own(&child.key)
-                || Marks::of(&child).is_retained()
-            {
-                continue;
-            }
-            let stays = child.deleting
-                || matches!(
-                    self.remove(&kind, &child, Manner::if_unchanged(PropagationPolicy::Background)).await?,
-                    Deletion::Lingering(_)
-                );
-            if stays {
-                lingering = Some(Error::waiting(format_args!("{kind} {} is still being deleted", child.key)));
-            }
-        }
-        lingering.map_or(Ok(()), Err)
     }
 }
 

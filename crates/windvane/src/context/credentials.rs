@@ -122,8 +122,8 @@ impl<'a> EnsureCredentials<'a> {
             // It may be restored without our labels, and we must hear of that.
             site.read_unrecorded(&kind, &wish.key).await??;
             live = site.cluster.sources(&kind).fetch(&wish.key).await?;
-            if let Some(obstacle) = live.as_ref().and_then(|live| site.obstacle(&kind, live)) {
-                return Err(obstacle);
+            if let Some(live) = live.as_ref().filter(|live| !site.is_usable(live)) {
+                return Err(site.obstacle(&kind, live).await);
             }
         }
         let existing = stored(&live);
@@ -146,7 +146,14 @@ impl<'a> EnsureCredentials<'a> {
             ..Secret::default()
         };
         let based_on = Some(live.map(|live| live.version));
-        site.grant(Wish { body: serde_json::to_value(secret)?, retained, based_on, ..wish }).await?;
+        site.grant(Wish {
+            body: serde_json::to_value(secret)?,
+            retained,
+            holds_credentials: true,
+            based_on,
+            ..wish
+        })
+        .await?;
         Ok(Credentials(data))
     }
 }

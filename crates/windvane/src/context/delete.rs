@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures::future::BoxFuture;
 use kube::{ResourceExt, api::PropagationPolicy};
 
-use super::{Context, Site};
+use super::{Context, Site, read::Purpose};
 use crate::{
     Error, Key, Kind, Object, Result,
     access::{Deletes, Role},
@@ -19,6 +19,9 @@ impl<A> Context<A> {
     /// One that is gone already is no error.
     ///
     /// With `owns(K)` it must be this parent's child, retained or not. `deletes(K)` allows any.
+    ///
+    /// It first reads the parent again, and all that the reconcile has read by name or as its children. If any of those
+    /// has changed, nothing is deleted and the reconcile starts over.
     pub fn delete<K: Object>(&self, object: &K) -> Delete<'_>
     where
         A: Deletes<K>,
@@ -64,6 +67,7 @@ impl<'a> Delete<'a> {
             uid.ok_or_else(|| Error::invalid(format_args!("{kind} {key} has no UID: delete what was read")))?;
         let Some(live) = site.cluster.sources(&kind).fetch(&key).await?.filter(|live| *live.uid == uid)
         else {
+            site.pass.ledger().deleted.insert(uid.into());
             return Ok(());
         };
         let is_child = site.access.allows(Role::Owns, &kind) && site.lineage.claim(&live) == Claim::Ours;
@@ -72,10 +76,15 @@ impl<'a> Delete<'a> {
                 "{kind} {key} is not a child, and `deletes({kind})` is not declared"
             )));
         }
+        if is_child && site.is_orphaning() {
+            site.pass.ledger().has_spared_child = true;
+            return Ok(());
+        }
         if !live.deleting || manner.forced {
-            site.confirm_view(Some(&uid)).await?;
+            site.confirm_view(Purpose::Delete(&uid)).await?;
             site.remove(&kind, &live, manner).await?;
         }
+        site.pass.ledger().deleted.insert(uid.into());
         Ok(())
     }
 }
@@ -100,6 +109,7 @@ impl Site {
             })?;
         let mut ledger = self.pass.ledger();
         ledger.inputs.retain(|input| input.key != object.key || input.kind != *kind);
+        ledger.deleted.insert(object.uid.clone());
         ledger.own_writes.push(match &deletion {
             Deletion::Gone => Revision::removal(&object.uid),
             Deletion::Lingering(remains) => remains.revision(),

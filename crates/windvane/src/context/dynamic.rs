@@ -51,7 +51,14 @@ impl<A: Reads<DynamicObject>> Context<A> {
     where
         A: Owns<DynamicObject>,
     {
-        self.site.keep(kind, key.into()).map(drop)
+        let site = &self.site;
+        if site.is_home()
+            && site.access.allows(Role::Owns, kind)
+            && !site.access.owned().any(|owned| owned == kind)
+        {
+            site.pass.ledger().kept_run_time_kinds.push(kind.clone());
+        }
+        site.keep(kind, key.into()).map(drop)
     }
 
     /// [`edit`](Self::edit), for a run-time kind.

@@ -3,12 +3,18 @@
 //! The typed methods only check the declared access and convert. The work is in [`Site`], which has
 //! no type parameters.
 
+mod adopt;
 mod apply;
+mod cascade;
+mod child_reads;
 mod children;
+mod conflict;
+mod contention;
 mod credentials;
 mod delete;
 mod dynamic;
 mod edit;
+mod field_ownership;
 mod list;
 mod read;
 mod remote;
@@ -21,6 +27,8 @@ use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 
 pub use apply::Apply;
+pub(crate) use child_reads::ChildRead;
+pub(crate) use contention::Repairs;
 pub use credentials::{Credentials, EnsureCredentials};
 pub use delete::Delete;
 pub use edit::Fields;
@@ -47,9 +55,10 @@ use crate::{
 /// | read children | [`child`](Self::child), [`children`](Self::children) | `owns` |
 /// | read anything | [`get`](Self::get), [`require`](Self::require), [`list`](Self::list), [`fetch`](Self::fetch) | `reads` |
 /// | change others' objects | [`edit`](Self::edit), [`withdraw`](Self::withdraw) | `edits` |
-/// | delete | [`delete`](Self::delete) | `owns` or `deletes` |
+/// | delete | [`delete`](Self::delete), [`confirm`](Self::confirm) | `owns` or `deletes` |
 /// | call a subresource | [`evict`](Self::evict), [`subresource`](Self::subresource) | `calls` |
 /// | report | [`status`](Self::status), [`condition`](Self::condition), [`checkpoint`](Self::checkpoint), [`event`](Self::event) | |
+/// | store a fact on the parent | [`remember`](Self::remember), [`forget`](Self::forget) | |
 /// | reach a second cluster | [`remote`](Self::remote) | `reads(Secret)` |
 pub struct Context<A> {
     site: Site,
@@ -80,8 +89,7 @@ impl<A> Context<A> {
     /// Runs the parent again no later than `time`, however this pass ends: for a deadline that must
     /// hold for an invalid object too. Call it only while that time is ahead.
     pub fn wake_by(&self, time: Timestamp) {
-        let alarm = &mut self.site.pass.ledger().alarm;
-        *alarm = Some(alarm.map_or(time, |earlier| earlier.min(time)));
+        self.site.pass.wake_by(time);
     }
 
     /// The namespace that the operator is installed in, for the children of a cluster-scoped parent.
@@ -120,7 +128,17 @@ impl Site {
         let (cluster, access) = (pass.home().clone(), pass.controller.access.clone());
         let mut lineage = Lineage::new(&cluster.server.operator, pass.kind(), &pass.meta);
         lineage.shard = pass.controller.shard.as_ref().map(|shard| shard.name.clone());
+        lineage.is_new = pass.is_new;
+        lineage.is_own_kind = pass.controller.outline.own.is_some();
+        lineage.previous_managers.clone_from(&pass.controller.runtime.previous.field_managers);
+        let ledger = pass.ledger();
+        lineage.second_owner_uid.clone_from(&ledger.second_owner_uid);
+        lineage.deletion_policy.clone_from(&ledger.deletion_policy);
         Self { pass: pass.clone(), cluster, access, lineage: lineage.into(), is_lent: false }
+    }
+
+    pub fn lineage(&self) -> &Lineage {
+        &self.lineage
     }
 
     fn is_home(&self) -> bool {
@@ -132,7 +150,7 @@ impl Site {
     }
 
     /// Sends a write, whose echo will not wake this object.
-    async fn write(&self, key: &Key, call: Call) -> Result<Result<Arc<Stored>, Fault>> {
+    pub async fn write(&self, key: &Key, call: Call) -> Result<Result<Arc<Stored>, Fault>> {
         self.pass.check_running()?;
         let answer = self.cluster.write(key, call).await;
         Ok(answer.inspect(|object| self.pass.ledger().own_writes.push(object.revision())))

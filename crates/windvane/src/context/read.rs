@@ -43,6 +43,14 @@ impl<A> Context<A> {
         site.hand_out_any(&kind, object)
     }
 
+    /// Makes the check that [`delete`](Self::delete) makes, before a destructive step outside the cluster.
+    ///
+    /// It reads the parent again from the API server, and all that the reconcile has read by name or as its children.
+    /// If any of those has changed, it fails and the reconcile starts over.
+    pub async fn confirm(&self) -> Result<()> {
+        self.site.confirm_view(Purpose::OutsideStep).await
+    }
+
     /// Whether the cluster serves an `optional(…)` kind. The parent runs again when that changes.
     pub async fn is_installed<K: Object>(&self) -> Result<bool>
     where
@@ -60,6 +68,15 @@ impl<A> Context<A> {
             answer => Ok(answer.map(|_| true)?),
         }
     }
+}
+
+/// What a reconcile is about to do when it reads its inputs again.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Purpose<'a> {
+    /// Delete the object with this UID, which may have changed since it is about to go anyway.
+    Delete(&'a str),
+    Prune,
+    OutsideStep,
 }
 
 pub(super) fn absent(kind: &Kind, key: &Key) -> Error {
@@ -99,16 +116,15 @@ impl Site {
         });
     }
 
-    /// Fails unless the parent, and all that the pass has read by name, are as the pass saw them.
+    /// Fails unless the parent, and all that the pass has read by name or as its children, are as the pass saw them.
     ///
     /// A pass that runs on a lagging cache would otherwise destroy what a newer spec or input wants.
-    /// `target` is the UID of an object that may have changed, since it is about to go anyway.
-    pub(super) async fn confirm_view(&self, target: Option<&str>) -> Result<()> {
+    pub(super) async fn confirm_view(&self, purpose: Purpose<'_>) -> Result<()> {
         self.pass.confirm_parent().await?;
         let inputs = self.pass.ledger().inputs.clone();
         for Input { cluster, kind, key, seen } in inputs {
             let now = cluster.sources(&kind).fetch(&key).await?;
-            if now.as_ref().is_some_and(|now| Some(&*now.uid) == target) {
+            if now.as_ref().is_some_and(|now| purpose == Purpose::Delete(&now.uid)) {
                 continue;
             }
             let now = now.map(|object| object.revision());
@@ -116,6 +132,6 @@ impl Site {
                 return Err(Error::stale(format_args!("{kind} {key}")));
             }
         }
-        Ok(())
+        self.confirm_child_reads(purpose).await
     }
 }

@@ -9,6 +9,7 @@ use crate::{
     Error, Key, Result,
     access::{Access, Declared, Reads},
     cache::Subscription,
+    child::{DEFAULT_NAMESPACE, ParentRecord},
     cluster::{self, Cluster, Health, Server},
     names,
 };
@@ -20,6 +21,8 @@ impl<A> Context<A> {
     ///
     /// It applies, reads, watches and prunes like any other context, and when the Secret changes,
     /// the parent runs again with the new kubeconfig. One that names a file or a program is refused.
+    ///
+    /// A child there that a parent of the same name in another management cluster has made is a `Conflict`.
     ///
     /// Children there are not deleted with their parent, since the cluster may be gone by then.
     /// Where they should be, call [`prune`](Self::prune) on this context in `cleanup`, if the Secret
@@ -38,10 +41,23 @@ impl<A> Context<A> {
 }
 
 impl Site {
+    /// Names the cluster that the parent is in, and then those that it was in before a restore.
+    ///
+    /// A cluster has no name of its own, so the UID of a Namespace stands for it. An operator with `--namespaces` may
+    /// read only the parent's.
+    async fn management_clusters(&self) -> Result<Vec<String>> {
+        let watches_all = self.pass.controller.runtime.settings.scope.namespaces().is_empty();
+        let namespace = if watches_all { DEFAULT_NAMESPACE } else { self.lineage.home_namespace() };
+        let mut clusters = vec![self.pass.namespace_uid(namespace).await?];
+        clusters.extend(self.pass.recorded(ParentRecord::ManagementClusters).await);
+        Ok(clusters)
+    }
+
     /// Parents with the same kubeconfig share one connection and cache, for as long as any uses it.
     async fn connect(&self, kubeconfig: &[u8], access: Access) -> Result<Site> {
         let runtime = &self.pass.controller.runtime;
         let config = cluster::from_secret(kubeconfig).await?;
+        let management_clusters = self.management_clusters().await?;
         let (mut remotes, digest) = (runtime.remotes.lock(), names::digest(kubeconfig));
         remotes.retain(|_, cluster| cluster.strong_count() > 0);
         let cluster = match remotes.get(&digest).and_then(|cluster| cluster.upgrade()) {
@@ -60,6 +76,7 @@ impl Site {
                     health: Health::default(),
                     thread: tokio::runtime::Handle::current(),
                     exemplars: Default::default(),
+                    terminating: Default::default(),
                 };
                 Cluster::new(server, &[], access.optional.clone())
             }
@@ -67,7 +84,7 @@ impl Site {
         remotes.insert(digest, Arc::downgrade(&cluster));
         let held = cluster.clone();
         self.pass.hold(Subscription::new(move || drop(held)));
-        let lineage = Arc::new(Site::home(&self.pass).lineage.abroad());
+        let lineage = Arc::new(Site::home(&self.pass).lineage.abroad(management_clusters));
         Ok(Site {
             pass: self.pass.clone(),
             cluster,

@@ -82,6 +82,24 @@ impl<A> Context<A> {
         self.site.pass.checkpoint().await
     }
 
+    /// Sets an annotation on the parent now: for a fact that protects data, such as which migration has run.
+    ///
+    /// A restore from a backup keeps annotations, and drops the status. Whoever may edit the parent can change the
+    /// annotation too. The object that `reconcile` was given does not show it; the next reconcile's does.
+    ///
+    /// Nothing is sent if the annotation has this value. Otherwise the call fails if the parent has changed since the
+    /// reconcile began, and the reconcile starts over.
+    pub async fn remember(&self, name: &str, value: &str) -> Result<()> {
+        self.site.pass.check_may_mark("`cx.remember` sets an annotation")?;
+        self.site.pass.annotate(name, Some(value)).await
+    }
+
+    /// Removes an annotation that [`remember`](Self::remember) has set.
+    pub async fn forget(&self, name: &str) -> Result<()> {
+        self.site.pass.check_may_mark("`cx.forget` removes an annotation")?;
+        self.site.pass.annotate(name, None).await
+    }
+
     /// Posts a `Normal` event about the parent, in the background. It cannot fail the reconcile.
     pub fn event(&self, reason: &str, note: impl Display) {
         self.site.pass.post_event(Severity::Normal, reason, &note.to_string());

@@ -6,7 +6,7 @@ use kube::ResourceExt;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::{Context, Site};
+use super::{Context, Site, read::Purpose};
 use crate::{
     Error, Key, Kind, Object, Result,
     access::Calls,
@@ -59,18 +59,16 @@ impl<A> Context<A> {
             "metadata": {"name": pod.name_any()},
             "deleteOptions": {"preconditions": {"uid": call.uid()?}},
         });
-        self.site.confirm_view(Some(call.uid()?)).await?;
+        self.site.confirm_view(Purpose::Delete(call.uid()?)).await?;
         match call.write(|call| call.json(Method::POST, &eviction)).await? {
             Err(fault) if fault.code() == Some(429) => Err(Error::waiting(fault)
                 .with_reason("EvictionBlocked")
                 .context(format_args!("Pod {}", call.key))),
             Err(fault) if !matches!(fault.code(), Some(404 | 409)) => Err(call.refused(fault)),
             _ => {
-                self.site
-                    .pass
-                    .ledger()
-                    .inputs
-                    .retain(|input| (&input.kind, &input.key) != (&call.kind, &call.key));
+                let mut ledger = self.site.pass.ledger();
+                ledger.inputs.retain(|input| (&input.kind, &input.key) != (&call.kind, &call.key));
+                ledger.deleted.insert(call.uid()?.into());
                 Ok(())
             }
         }

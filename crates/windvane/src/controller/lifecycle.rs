@@ -1,20 +1,16 @@
-//! Which of the author's methods a parent needs, and the marks that the SDK keeps on the parent.
+//! Which of the author's methods a parent needs, and the SDK's finalizer on the parent.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::sync::Arc;
 
-use kube::core::GroupVersionKind;
 use serde_json::json;
 
 use super::{Pass, outcome::Outcome};
-use crate::{
-    Error, Kind, Next, PAUSED_ANNOTATION, Result, child::Marks, context::Site, error::Class, events::Severity,
-};
+use crate::{Error, Next, PAUSED_ANNOTATION, Result, Stance, context::Site, error::Class, events::Severity};
 
 impl Pass {
     /// Runs the author's code, and what must come before and after it.
     pub(super) async fn step(self: Arc<Self>) -> Outcome {
-        let is_held = self.meta.finalizers.iter().any(|all| all.contains(&self.finalizer()));
-        if self.parent.deleting && !is_held {
+        if self.parent.deleting && !self.is_held() {
             return Outcome::Released;
         }
         match self.claim().await {
@@ -35,71 +31,79 @@ impl Pass {
         if self.parent.deleting {
             return self.finalize().await.transpose().map_or(Outcome::Released, Outcome::Ended);
         }
-        Outcome::Ended(self.controller.reconciler.reconcile(Site::home(&self)).await)
+        Outcome::Ended(self.controller.reconciler.reconcile(self.clone()).await)
     }
 
-    /// Returns what it is waiting for, if anything.
-    async fn finalize(self: &Arc<Self>) -> Result<Option<Next>> {
-        if self.controller.outline.has_cleanup
-            && let waiting @ Next::Wait { .. } = self.controller.reconciler.cleanup(Site::home(self)).await?
-        {
-            return Ok(Some(waiting));
+    /// Does what the SDK owes a parent before the author's `reconcile` runs.
+    pub async fn before_reconcile(self: &Arc<Self>) -> Result<()> {
+        self.find_second_owner().await?;
+        if self.controller.outline.has_cleanup || self.has_our_finalizer() {
+            self.guard_deletion().await?;
+        } else if self.has_previous_finalizer() {
+            self.set_finalizer(false).await?;
         }
-        Site::home(self).sweep().await?;
-        self.set_finalizer(false).await.map(|()| None)
+        Site::home(self).adopt_from_previous_operator().await
+    }
+
+    /// Does what the SDK owes a parent after the author's `reconcile` has returned `result`.
+    pub async fn after_reconcile(self: &Arc<Self>, result: Result<Next>) -> Result<Next> {
+        let site = Site::home(self);
+        match (result, site.adopt_children().await) {
+            (Ok(next), Ok(())) => site.report_contention(next),
+            (Ok(_), Err(error)) => Err(error),
+            (Err(error), Ok(())) => Err(error),
+            (Err(error), Err(cause)) => {
+                // The author's error is the one to report, but an invalid object would not be retried by itself.
+                tracing::debug!("cannot adopt the children yet: {cause}");
+                site.retry_adoption();
+                Err(error)
+            }
+        }
+    }
+
+    /// Whether a deleted parent is waiting for this operator.
+    fn is_held(&self) -> bool {
+        self.has_our_finalizer()
+            || self.has_previous_finalizer() && self.controller.reconciler.stance(self) != Stance::Aloof
     }
 
     fn finalizer(&self) -> String {
         format!("windvane.dev/{}", self.home().server.operator)
     }
 
-    pub async fn set_finalizer(&self, present: bool) -> Result<()> {
+    fn has_our_finalizer(&self) -> bool {
+        self.meta.finalizers.as_ref().is_some_and(|all| all.contains(&self.finalizer()))
+    }
+
+    fn has_previous_finalizer(&self) -> bool {
+        let previous = &self.controller.runtime.previous;
+        self.meta.finalizers.iter().flatten().any(|name| previous.finalizers.contains(name))
+    }
+
+    /// Adds or removes the SDK's finalizer. The same write removes those of the previous operator, so that a parent
+    /// which needs a cleanup is never without a finalizer.
+    pub(super) async fn set_finalizer(&self, present: bool) -> Result<()> {
         let mut latest = self.latest.lock().await;
-        let (ours, mut all) = (self.finalizer(), latest.meta().finalizers.unwrap_or_default());
-        if all.contains(&ours) == present {
+        let ours = self.finalizer();
+        let before = latest.meta().finalizers.unwrap_or_default();
+        let mut after =
+            self.controller.runtime.previous.remove_finalizers(&before).unwrap_or_else(|| before.clone());
+        if !present {
+            after.retain(|finalizer| *finalizer != ours);
+        } else if !after.contains(&ours) {
+            self.check_may_mark("a child outside the parent's namespace needs a finalizer")?;
+            after.push(ours);
+        }
+        if after == before {
             return Ok(());
         }
-        self.check_may_mark("a child outside the parent's namespace needs a finalizer")?;
-        all.retain(|finalizer| *finalizer != ours);
-        all.extend(present.then_some(ours));
-        self.swap(&mut latest, "/metadata/finalizers", json!(all))
-            .await
-            .map_err(|fault| self.lost_race(fault))
-    }
-
-    /// The annotation that lists the run-time kinds of a parent's children, since no type does.
-    fn kinds_annotation(&self) -> String {
-        format!("kinds.windvane.dev/{}", self.home().server.operator)
-    }
-
-    /// Notes a run-time kind on the parent, before the first child of that kind is made.
-    pub async fn record_kind(&self, kind: &Kind) -> Result<()> {
-        let mut latest = self.latest.lock().await;
-        let mut annotations = latest.meta().annotations.unwrap_or_default();
-        let listed = annotations.entry(self.kinds_annotation()).or_default();
-        let name = format!("{}/{kind}", kind.resource().api_version);
-        let mut kinds: BTreeSet<&str> = listed.split_terminator(',').collect();
-        if !kinds.insert(&name) {
-            return Ok(());
-        }
-        self.check_may_mark("a child of a run-time kind is noted in an annotation")?;
-        *listed = Vec::from_iter(kinds).join(",");
-        self.swap(&mut latest, "/metadata/annotations", json!(annotations))
-            .await
-            .map_err(|fault| self.lost_race(fault))
-    }
-
-    pub async fn recorded_kinds(&self) -> Vec<GroupVersionKind> {
-        let marks = Marks::of(&*self.latest.lock().await);
-        let listed = marks.get(&self.kinds_annotation()).unwrap_or_default().split(',');
-        listed
-            .filter_map(|name| name.rsplit_once('/'))
-            .map(|(version, kind)| crate::kind::gvk(version, kind))
-            .collect()
-    }
-
-    fn check_may_mark(&self, why: &str) -> Result<()> {
         self.check_running()?;
+        self.swap(&mut latest, "/metadata/finalizers", json!(after))
+            .await
+            .map_err(|fault| self.lost_race(fault))
+    }
+
+    pub fn check_may_mark(&self, why: &str) -> Result<()> {
         match self.controller.outline.may_mark_parent() {
             true => Ok(()),
             false => Err(Error::invalid(format_args!(

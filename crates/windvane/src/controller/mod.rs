@@ -1,6 +1,9 @@
 //! One reconciler at work: its parents' mirrors feed a queue, and the queue feeds passes.
 
+mod annotations;
+mod deletion;
 mod lifecycle;
+mod memory;
 mod outcome;
 mod pass;
 mod place;
@@ -20,6 +23,8 @@ use serde::Deserialize;
 use tokio::{sync::Semaphore, task::JoinSet};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
+pub(crate) use deletion::marker_kind;
+use memory::Memory;
 pub use outcome::Ending;
 pub(crate) use outcome::{Finding, Outcome, PAUSED, READY, RECONCILING, STALLED};
 pub(crate) use pass::{Input, Pass};
@@ -69,6 +74,8 @@ struct Record {
     trouble: Option<String>,
     subscriptions: Vec<Subscription>,
     since_failing: Vec<Subscription>,
+    /// Most parents never need one.
+    memory: Option<Box<Memory>>,
 }
 
 impl Controller {

@@ -1,18 +1,22 @@
 //! One turn of one object: what it has read and written so far.
 
-use std::{cell::RefCell, collections::HashSet, sync::Arc};
+use std::{cell::RefCell, collections::HashSet, sync::Arc, time::Duration};
 
-use kube::core::ObjectMeta;
+use jiff::Timestamp;
+use kube::{api::PropagationPolicy, core::ObjectMeta};
 use parking_lot::{Mutex, MutexGuard, ReentrantMutex};
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
-use super::{Controller, Place, report::Draft};
+use super::{
+    Controller, Place,
+    report::{Draft, is_new},
+};
 use crate::{
     Error, Key, Kind, Result,
     cache::{Revision, Stored, Subscription},
     cluster::{Call, Cluster, Fault},
-    context::Listed,
+    context::{ChildRead, Listed},
     events::Severity,
     queue::Waker,
     redact::Redactor,
@@ -23,6 +27,10 @@ pub(crate) struct Pass {
     /// The parent as the pass began with it.
     pub parent: Arc<Stored>,
     pub meta: ObjectMeta,
+    /// Whether the parent has never been reconciled.
+    pub is_new: bool,
+    /// Whether the finalizer and the deletion marker are known to be in place. Held while they are written.
+    pub(super) is_deletion_guarded: tokio::sync::Mutex<bool>,
     pub waker: Waker,
     /// Every secret that the pass has seen, and those among them that it generated or keeps.
     pub secrets: Arc<Redactor>,
@@ -46,19 +54,31 @@ pub(crate) struct Ledger {
     /// What was read by name, to be read afresh before anything is destroyed.
     pub inputs: Vec<Input>,
     pub lists: Vec<Listed>,
+    pub child_reads: Vec<ChildRead>,
+    /// The UIDs of the objects that this reconcile has deleted or evicted.
+    pub deleted: HashSet<Box<str>>,
     /// Why an object was left out of a list, if one was.
     pub left_out: Option<String>,
     /// The mirrors, by address, in which it follows its children already.
     pub followed: HashSet<usize>,
     /// Children that were applied or kept: the cluster's URL, the kind at any version, and the key.
     pub wanted: HashSet<(Arc<str>, String, Key)>,
+    /// The run-time kinds of the children that were kept.
+    pub kept_run_time_kinds: Vec<Kind>,
+    /// See [`Lineage`](crate::child::Lineage) for these two.
+    pub second_owner_uid: Option<String>,
+    pub deletion_policy: Option<PropagationPolicy>,
+    /// Whether `cleanup` has asked to delete a child that the orphan policy keeps.
+    pub has_spared_child: bool,
+    /// What to report about a child that was not repaired, because another controller keeps changing it.
+    pub contention: Option<String>,
     /// Whether the server has said that the parent is still there.
     pub is_alive: bool,
     /// Applies that have failed or not yet ended.
     pub unsettled: usize,
     pub stance: crate::Stance,
     /// The latest time at which to run again, however the pass ends.
-    pub alarm: Option<jiff::Timestamp>,
+    pub alarm: Option<Timestamp>,
 }
 
 #[derive(Clone)]
@@ -76,6 +96,8 @@ impl Pass {
             waker: Waker { queue: queue.clone(), key: parent.key.clone() },
             draft: Mutex::new(Draft::new(outline.own.map(|own| own.status), &parent)),
             meta: parent.meta(),
+            is_new: is_new(&parent),
+            is_deletion_guarded: false.into(),
             latest: parent.clone().into(),
             editing: ReentrantMutex::default(),
             secrets: Arc::default(),
@@ -107,6 +129,16 @@ impl Pass {
 
     pub fn hold(&self, subscription: Subscription) {
         self.ledger().subscriptions.push(subscription);
+    }
+
+    /// Runs the parent again no later than `time`, however this reconcile ends.
+    pub fn wake_by(&self, time: Timestamp) {
+        let alarm = &mut self.ledger().alarm;
+        *alarm = Some(alarm.map_or(time, |earlier| earlier.min(time)));
+    }
+
+    pub fn wake_after(&self, delay: Duration) {
+        self.wake_by(self.controller.runtime.clock.now().saturating_add(delay).unwrap_or(Timestamp::MAX));
     }
 
     /// Every write that an author asks for starts with this.

@@ -13,7 +13,7 @@ use super::{
 use crate::{
     Key, Kind, Result, Stance,
     cache::Stored,
-    child::Marks,
+    child::{Marks, ParentRecord},
     cluster::Fault,
     names,
     status::{JsonMap, StatusCodec},
@@ -78,8 +78,7 @@ impl Pass {
     /// a child is missing, and that may be heard of first. A new parent has lost no child, so its
     /// first pass is spared the request.
     pub async fn confirm_alive(&self) -> Result<()> {
-        let is_new = stored_status(&self.parent).get("observedGeneration").is_some_and(|seen| *seen == -1);
-        if is_new || self.ledger().is_alive {
+        if self.is_new || self.ledger().is_alive {
             return Ok(());
         }
         self.confirm(|now| now.uid == self.parent.uid && now.deleting == self.parent.deleting).await?;
@@ -123,8 +122,12 @@ impl Pass {
         let stored = stored_status(latest);
         let (status, fields) = {
             let draft = self.draft.lock();
-            (self.compose(&stored, &draft, verdict), draft.fields.clone())
+            (self.compose(&stored, self.runs(latest), &draft, verdict), draft.fields.clone())
         };
+        if let Some(runs) = status.get("ranOnce") {
+            self.swap_annotation(latest, &self.record_name(ParentRecord::RanOnce), Some(&runs.to_string()))
+                .await?;
+        }
         if status == stored {
             return Ok(false);
         }
@@ -134,7 +137,13 @@ impl Pass {
     }
 
     /// Fields and conditions that others have written are left as they are.
-    fn compose(&self, stored: &JsonMap, draft: &Draft, verdict: &[Finding]) -> JsonMap {
+    fn compose(
+        &self,
+        stored: &JsonMap,
+        mut ran_once: Vec<Value>,
+        draft: &Draft,
+        verdict: &[Finding],
+    ) -> JsonMap {
         let mut status = stored.clone();
         status.retain(|name, _| draft.fields.contains_key(name) || !draft.saved.contains_key(name));
         for (name, value) in &draft.fields {
@@ -166,7 +175,6 @@ impl Pass {
         }
         set_list(&mut status, "conditions", conditions);
 
-        let mut ran_once = list(stored, "ranOnce");
         if draft.ran_once.iter().any(|name| !ran_once.contains(&json!(name))) {
             ran_once.retain(|name| !draft.ran_once.iter().any(|asked| name == asked));
             ran_once.drain(..ran_once.len().saturating_sub(RAN_ONCE_HISTORY));
@@ -213,9 +221,20 @@ impl Pass {
         stored_status(&self.parent).contains_key("observedGeneration")
     }
 
-    /// Whether the stored status records this run-once child.
+    /// Whether the parent records this run-once child.
     pub fn has_run(&self, kind: &Kind, key: &Key) -> bool {
-        list(&stored_status(&self.parent), "ranOnce").contains(&json!(format!("{kind}/{key}")))
+        self.runs(&self.parent).contains(&json!(format!("{kind}/{key}")))
+    }
+
+    /// The run-once children that a parent records, oldest first. A restore drops the list in the status, and
+    /// `kubectl replace` drops the one in the annotation.
+    fn runs(&self, parent: &Stored) -> Vec<Value> {
+        let marks = Marks::of(parent);
+        let annotation = marks.get(&self.record_name(ParentRecord::RanOnce));
+        match annotation.and_then(|runs| serde_json::from_str::<Vec<String>>(runs).ok()) {
+            Some(runs) => runs.into_iter().map(Value::from).collect(),
+            None => list(&stored_status(parent), "ranOnce"),
+        }
     }
 
     pub fn note_run(&self, kind: &Kind, key: &Key) {
@@ -240,6 +259,11 @@ impl Pass {
         let conditions = list(&stored_status(&self.parent), "conditions");
         conditions.iter().any(|condition| condition["type"] == READY && condition["message"] == message)
     }
+}
+
+/// Whether a parent has never been reconciled. Its CRD gives it this `observedGeneration` by default.
+pub(super) fn is_new(parent: &Stored) -> bool {
+    stored_status(parent).get("observedGeneration").is_some_and(|seen| *seen == -1)
 }
 
 fn stored_status(parent: &Stored) -> JsonMap {

@@ -7,7 +7,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use kube::core::{Expression, Selector, SelectorExt};
 use parking_lot::Mutex;
 use serde_json::json;
@@ -18,7 +18,7 @@ use crate::{
     Key, Kind, Result, cache,
     cluster::{Call, Fault},
     context::Site,
-    lease::{Sighting, holder},
+    lease::Sighting,
     names,
     queue::Priority,
 };
@@ -92,19 +92,22 @@ impl Controller {
         }
     }
 
-    /// Whether another shard may have a leader.
-    async fn is_led(&self, other: &str) -> Result<bool> {
+    /// Whether another shard may have a leader for this namespace.
+    async fn is_led(&self, other: &str, namespace: Option<&str>) -> Result<bool> {
         let call = Call::get(&Kind::of::<Lease>(), &Key::new(Some(self.runtime.own_namespace()), other));
         let lease: Lease = match self.runtime.cluster.server.send(call).await {
             // There may never have been an operator without shards.
             Err(fault) if fault.code() == Some(404) && *other == self.unsharded() => return Ok(false),
-            Err(fault) if fault.code() == Some(404) => Lease::default(),
+            Err(fault) if fault.code() == Some(404) => {
+                // A shard whose Lease was deleted may lead for one more term.
+                let spec = LeaseSpec { holder_identity: Some(other.to_owned()), ..LeaseSpec::default() };
+                Lease { spec: Some(spec), ..Lease::default() }
+            }
             answer => serde_json::from_str(&answer?)?,
         };
-        let has_resigned = lease.metadata.resource_version.is_some() && holder(&lease).is_none();
         let usual = self.runtime.settings.lease_duration;
-        Ok(!self.sightings.lock().entry(other.to_owned()).or_default().has_run_out(&lease, usual)
-            && !has_resigned)
+        let leaders = self.sightings.lock().entry(other.to_owned()).or_default().live_leaders(&lease, usual);
+        Ok(leaders.values().any(|leader| leader.leads.contains(namespace)))
     }
 }
 
@@ -120,7 +123,7 @@ impl Pass {
         }
         let holder =
             claim.map_or_else(|| controller.unsharded(), |claim| claim.trim_end_matches(ARRIVING).to_owned());
-        if Some(&*holder) != ours && controller.is_led(&holder).await? {
+        if Some(&*holder) != ours && controller.is_led(&holder, self.parent.key.namespace()).await? {
             return Ok(false);
         }
         if let Some(name) = ours {

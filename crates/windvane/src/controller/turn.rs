@@ -44,9 +44,12 @@ impl Turn {
         })
     }
 
-    /// Returns `None` if there is no such object.
+    /// Returns `None` if there is no such object, or if another deployment of the operator leads for its namespace.
     pub async fn run(self: Arc<Self>) -> Option<Outcome> {
         let controller = &self.controller;
+        if !controller.runtime.leads.lock().contains(self.key.namespace()) {
+            return None;
+        }
         let failures = controller.records.lock().get(&self.key).map_or(0, |record| record.failures);
         let look = async {
             let parent = controller.parent(&self.key).await?;

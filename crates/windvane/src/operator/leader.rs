@@ -25,13 +25,16 @@ use crate::{
     backoff::jitter,
     build,
     cluster::{Call, Fault, Fence, Server, Sufferer},
-    lease::{Sighting, holder},
+    lease::{self, Leader, Leaders, Namespaces, Sighting},
     metrics::Metrics,
     ship,
 };
 
 /// How many times in one lease's duration it is renewed or checked.
 const ATTEMPTS_PER_LEASE: u32 = 7;
+
+/// Deployments that share a Lease may renew it at the same moment. The loser tries again at once, this many times.
+const CONFLICT_RETRIES: u32 = 4;
 
 pub(super) struct Candidate {
     /// Not behind the fence, which only this can open.
@@ -42,14 +45,19 @@ pub(super) struct Candidate {
     key: Key,
     identity: String,
     duration: Duration,
-    /// Of another holder's term.
+    /// The namespaces that it would lead for.
+    serves: Namespaces,
+    /// Those that it led for at its last attempt.
+    leads: Option<Namespaces>,
+    /// The last warning about a deployment that serves some of the same namespaces.
+    overlap: Option<String>,
     seen: Sighting,
     leads_until: Instant,
 }
 
 impl Candidate {
     /// `None` if there is no election.
-    pub fn new(runtime: &Runtime, client: Client) -> Option<Self> {
+    pub fn new(runtime: &Runtime, serves: Namespaces, client: Client) -> Option<Self> {
         let settings = &runtime.settings;
         if !settings.elects() {
             return None;
@@ -67,14 +75,17 @@ impl Candidate {
             duration: Duration::from_secs(settings.lease_duration.as_secs().max(1)),
             fence: runtime.fence.clone(),
             health: server.health.sufferer(),
+            serves,
+            leads: None,
+            overlap: None,
             seen: Sighting::default(),
             leads_until: Instant::now(),
             server,
         })
     }
 
-    /// Returns once this process leads.
-    pub async fn win(&mut self) {
+    /// Waits until this process leads, and returns for which namespaces.
+    pub async fn win(&mut self) -> Namespaces {
         tracing::info!("standing by for Lease {}", self.key);
         let (vacated, interval) = (Notify::new(), self.duration / ATTEMPTS_PER_LEASE);
         let lookout = look_out(self.server.clone(), self.key.clone(), self.duration, &vacated);
@@ -88,12 +99,15 @@ impl Candidate {
             () = attempts => {}
         }
         self.metrics.leads(self.key.name(), true);
-        tracing::info!("leading, as {}", self.identity);
+        let leads = self.leads.clone().expect("an attempt that has succeeded has noted its namespaces");
+        tracing::info!("leading, as {}, for {leads}", self.identity);
+        leads
     }
 
-    /// Renews the lease, and returns once it can't.
+    /// Renews the lease, and returns once it can't, or once this process leads for other namespaces than before.
     pub async fn hold(&mut self) {
-        loop {
+        let leads = self.leads.clone();
+        while self.leads == leads {
             let deadline = self.leads_until;
             let renewal = async {
                 sleep(self.duration / ATTEMPTS_PER_LEASE).await;
@@ -109,11 +123,16 @@ impl Candidate {
     /// Lets a standby take over at once.
     pub async fn resign(&mut self) {
         self.step_down();
-        if let Ok(Some(mut lease)) = self.read().await
-            && lease.spec.as_mut().and_then(|spec| spec.holder_identity.take()).as_ref()
-                == Some(&self.identity)
-        {
-            let _ = self.write(&lease).await;
+        for _ in 0..=CONFLICT_RETRIES {
+            let Ok(Some(mut lease)) = self.read().await else { return };
+            let mut leaders = lease::leaders(&lease, self.duration);
+            if leaders.remove(&self.identity).is_none() {
+                return;
+            }
+            lease::set_leaders(&mut lease, &leaders);
+            if !self.write(&lease).await.is_err_and(|fault| fault.code() == Some(409)) {
+                return;
+            }
         }
     }
 
@@ -125,7 +144,12 @@ impl Candidate {
     /// Takes or renews the lease if it may. Returns whether we hold it, or `None` if that is unknown.
     async fn attempt(&mut self) -> Option<bool> {
         let started = Instant::now();
-        let result = self.claim().await;
+        let mut result = self.claim().await;
+        for _ in 0..CONFLICT_RETRIES {
+            if result.as_ref().is_err_and(|fault| fault.code() == Some(409)) {
+                result = self.claim().await;
+            }
+        }
         match &result {
             Ok(_) => self.health.recovered(),
             Err(fault) if fault.code() == Some(409) => {}
@@ -147,27 +171,44 @@ impl Candidate {
             .labels
             .get_or_insert_default()
             .extend(ship::labels(&self.server.operator, self.key.namespace()));
-        let is_ours = holder(&lease) == Some(&self.identity);
-        if !is_ours {
-            // A lease that has vanished still has its holder, who may not have noticed.
-            let is_held =
-                holder(&lease).is_some() || lease.metadata.resource_version.is_none() && !self.seen.is_new();
-            if !self.seen.has_run_out(&lease, self.duration) && is_held {
-                return Ok(false);
-            }
-        }
-        let (spec, now) =
-            (lease.spec.get_or_insert_with(LeaseSpec::default), Some(MicroTime(Timestamp::now())));
-        if !is_ours {
-            spec.holder_identity = Some(self.identity.clone());
+        let mut leaders = self.seen.live_leaders(&lease, self.duration);
+        let is_renewal = leaders.remove(&self.identity).is_some();
+        self.warn_of_overlap(&leaders);
+        let Some(leads) = free_namespaces(&self.serves, &leaders, is_renewal) else { return Ok(false) };
+
+        let now = Timestamp::now();
+        let entry = Leader {
+            serves: self.serves.clone(),
+            leads: leads.clone(),
+            lease_duration_seconds: self.duration.as_secs(),
+            renewed: now.to_string(),
+        };
+        leaders.insert(self.identity.clone(), entry);
+        lease::set_leaders(&mut lease, &leaders);
+        let spec = lease.spec.get_or_insert_with(LeaseSpec::default);
+        if !is_renewal {
             spec.lease_transitions = Some(spec.lease_transitions.map_or(0, |count| count.saturating_add(1)));
-            spec.acquire_time.clone_from(&now);
+            spec.acquire_time = Some(MicroTime(now));
         }
-        spec.lease_duration_seconds = Some(i32::try_from(self.duration.as_secs()).unwrap_or(i32::MAX));
-        spec.renew_time = now;
+        spec.renew_time = Some(MicroTime(now));
         self.write(&lease).await?;
-        self.seen = Sighting::default();
+        self.leads = Some(leads);
         Ok(true)
+    }
+
+    /// Says so if a leader of another deployment keeps this one from some of its namespaces.
+    fn warn_of_overlap(&mut self, others: &Leaders) {
+        let is_in_the_way = |leader: &Leader| {
+            leader.serves != self.serves
+                && self.serves.clone().without(&leader.leads).as_ref() != Some(&self.serves)
+        };
+        let overlap = others.iter().find(|(_, leader)| is_in_the_way(leader)).map(|(identity, leader)| {
+            format!("this process serves {}, but {identity} leads for {}", self.serves, leader.leads)
+        });
+        if let Some(overlap) = overlap.as_ref().filter(|_| overlap != self.overlap) {
+            tracing::warn!("{overlap}: what both serve is left to that process for as long as it runs");
+        }
+        self.overlap = overlap;
     }
 
     async fn read(&self) -> Result<Option<Lease>, Fault> {
@@ -188,18 +229,31 @@ impl Candidate {
     }
 }
 
-/// Tells a standby at once when the leader resigns. It only hurries the next attempt, so it may miss things.
+/// Those of the `served` namespaces that no other leader has, or `None` if this process must stand by.
+fn free_namespaces(served: &Namespaces, others: &Leaders, is_leader: bool) -> Option<Namespaces> {
+    // Replicas of one deployment do not split its namespaces: its leader takes whichever become free.
+    if !is_leader && others.values().any(|other| other.serves == *served) {
+        return None;
+    }
+    others.values().try_fold(served.clone(), |free, other| free.without(&other.leads))
+}
+
+/// Tells a standby at once when a leader resigns. It only hurries the next attempt, so it may miss things.
 async fn look_out(server: Server, key: Key, pause: Duration, vacated: &Notify) {
     const WATCH_LIFE: Duration = Duration::from_secs(300);
     let call = Call::list(&Kind::of::<Lease>(), key.namespace()).param("watch", true);
     let call = call.param("fieldSelector", format!("metadata.name={}", key.name()));
     let follow = async || {
         let mut lines = pin!(server.stream(call.clone()).await.ok()?.lines());
+        let mut before = 1;
         loop {
             let event: Value = serde_json::from_str(&lines.next().await?.ok()?).ok()?;
-            if event["object"]["spec"]["holderIdentity"].as_str().is_none_or(str::is_empty) {
+            let holders = event["object"]["spec"]["holderIdentity"].as_str().unwrap_or_default();
+            let leaders = holders.split_terminator(',').count();
+            if leaders < before {
                 vacated.notify_one();
             }
+            before = leaders;
         }
     };
     loop {

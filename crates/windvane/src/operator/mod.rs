@@ -6,6 +6,7 @@ mod logging;
 mod probes;
 mod runtime;
 mod settings;
+pub(crate) mod unit_tests;
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -19,7 +20,7 @@ pub(crate) use runtime::Runtime;
 pub(crate) use settings::{Scope, parse_namespace};
 
 use crate::{
-    Error, Kind, Managed, Object, Reconciler, Result, Task,
+    Error, Kind, Managed, Object, PreviousOperator, Reconciler, Result, Task,
     access::{Access, Declared},
     names,
     reconciler::{Erased, Outline},
@@ -42,6 +43,7 @@ pub struct Operator {
     pub(crate) offered: Vec<(&'static str, Access)>,
     pub(crate) extras: Vec<Value>,
     pub(crate) exceptions: BTreeMap<String, String>,
+    pub(crate) previous: PreviousOperator,
     metrics: Registry,
     flags: Vec<fn(Command) -> Command>,
 }
@@ -61,6 +63,7 @@ impl Operator {
             offered: Vec::new(),
             extras: Vec::new(),
             exceptions: BTreeMap::new(),
+            previous: PreviousOperator::default(),
             metrics: Registry::default(),
             flags: Vec::new(),
         }
@@ -100,6 +103,20 @@ impl Operator {
     ) -> Self {
         let build = self.with_flags(build);
         self.tasks.push((Access::of::<T>(), Box::new(|matches| Ok(Arc::new(build(matches)?)))));
+        self
+    }
+
+    /// Takes over the objects of an operator, or a Helm release, that managed them before. Stop that operator first.
+    ///
+    /// - Children that a parent already controls are adopted, with no annotation on each. An object without that owner
+    ///   reference, as all of Helm's are, is still a `Conflict` until it is handed over.
+    /// - When the reconciler applies such a child, the fields that only the previous operator has set are removed. The
+    ///   number of replicas stays, and so do a PVC's spec and the keys of retained Secrets and of credentials.
+    /// - An adopted child that the reconciler never applies is not pruned. It is deleted with its parent.
+    /// - The previous operator's finalizers are removed from parents and children.
+    pub fn replaces(mut self, previous: PreviousOperator) -> Self {
+        self.previous.field_managers.extend(previous.field_managers);
+        self.previous.finalizers.extend(previous.finalizers);
         self
     }
 

@@ -26,11 +26,12 @@ use super::{
     settings::{Settings, is_in_pod},
 };
 use crate::{
-    Clock, Error, Key, Kind, Result,
+    Clock, Error, Key, Kind, PreviousOperator, Result,
     cache::Exemplars,
-    cluster::{self, Cluster, Fence, Health, Server},
+    cluster::{self, Cluster, Fence, Health, Server, TerminatingNamespaces},
     controller::{Controller, Ending},
     events::Events,
+    lease::Namespaces,
     listen,
     metrics::Metrics,
     reconciler::{Erased, Outline},
@@ -55,6 +56,7 @@ pub struct Configured {
     webhook_listener: Option<std::net::TcpListener>,
     metrics: Arc<Metrics>,
     optional: Vec<Kind>,
+    previous: PreviousOperator,
     clock: Clock,
     observer: Option<Observer>,
     pub(super) authors: Option<Handle>,
@@ -70,6 +72,9 @@ pub(crate) struct Runtime {
     pub remotes: Mutex<HashMap<String, Weak<Cluster>>>,
     pub events: Arc<Events>,
     pub fence: Fence,
+    /// The namespaces whose parents this process reconciles while it leads.
+    pub leads: Mutex<Namespaces>,
+    pub previous: PreviousOperator,
     pub clock: Clock,
     pub observer: Option<Observer>,
     pub metrics: Arc<Metrics>,
@@ -103,6 +108,7 @@ impl Operator {
             webhook_listener: None,
             metrics: Arc::new(Metrics::new(self.metrics)),
             optional,
+            previous: self.previous,
             clock: Clock::default(),
             observer: None,
             authors: None,
@@ -159,7 +165,11 @@ impl Configured {
         let unfenced = cluster::wrap(client, Fence::default(), &runtime.metrics, host(url));
         let start = |(outline, reconciler)| Controller::start(&runtime, outline, reconciler);
         let parts = Parts { controllers: reconcilers.into_iter().map(start).collect(), tasks, runtime };
-        let mut candidate = Candidate::new(&parts.runtime, unfenced.clone());
+        let has_cluster_scoped_parents =
+            parts.controllers.iter().any(|controller| !controller.outline.kind.is_namespaced());
+        let served =
+            Namespaces::served(parts.runtime.settings.scope.namespaces(), has_cluster_scoped_parents);
+        let mut candidate = Candidate::new(&parts.runtime, served, unfenced.clone());
 
         let stop = CancellationToken::new();
         let drain = if is_in_pod() && !webhooks.is_empty() { DRAIN } else { Duration::ZERO };
@@ -216,11 +226,14 @@ impl Configured {
             health: Health::default(),
             thread: Handle::current(),
             exemplars: Exemplars::default(),
+            terminating: TerminatingNamespaces::default(),
         };
         Arc::new(Runtime {
             events: Events::start(server.clone()),
             cluster: Cluster::new(server, &self.settings.scope.namespaces(), self.optional),
             remotes: Mutex::default(),
+            leads: Mutex::default(),
+            previous: self.previous,
             settings: self.settings,
             clock: self.clock,
             observer: self.observer,
@@ -284,7 +297,8 @@ impl Parts {
     /// Works whenever this process leads, until `stop`. With no election, it always does.
     async fn lead(&self, candidate: Option<&mut Candidate>, stop: &CancellationToken) {
         let Some(candidate) = candidate else { return self.work(stop).await };
-        while stop.run_until_cancelled(candidate.win()).await.is_some() {
+        while let Some(leads) = stop.run_until_cancelled(candidate.win()).await {
+            *self.runtime.leads.lock() = leads;
             // The watches have run all along, but may not yet have brought the last leader's writes.
             self.runtime.cluster.catch_up();
             tokio::select! {
@@ -299,7 +313,11 @@ impl Parts {
         for controller in &self.controllers {
             running.spawn(controller.clone().serve(stop.clone()));
         }
-        for task in &self.tasks {
+        // A task sees every watched namespace, so it must not run while another process leads for one of them.
+        let leads = self.runtime.leads.lock().clone();
+        let may_run_tasks =
+            self.runtime.settings.scope.namespaces().iter().all(|name| leads.contains(Some(name)));
+        for task in self.tasks.iter().filter(|_| may_run_tasks) {
             let task = task::supervise(task.clone(), self.runtime.clone(), stop.clone());
             running.spawn_on(self.runtime.fence.guard(task), &self.runtime.authors);
         }

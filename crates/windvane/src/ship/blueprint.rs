@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::{
-    api::events::v1::Event,
+    api::{core::v1::Namespace, events::v1::Event},
     apiextensions_apiserver::pkg::apis::apiextensions::v1::{CustomResourceDefinition, JSON},
 };
 use kube::{ResourceExt, core::ObjectMeta};
@@ -11,8 +11,8 @@ use serde_json::{Value, json};
 
 use super::{Install, guard, labels, usage};
 use crate::{
-    Error, Kind, Managed, Operator, Result, access::Permission, extension::Served, names,
-    reconciler::Outline, schema, webhook::Admission,
+    Error, Kind, Managed, Operator, PreviousOperator, Result, access::Permission, controller::marker_kind,
+    extension::Served, names, reconciler::Outline, schema, webhook::Admission,
 };
 
 /// One version of a kind of the operator's own.
@@ -63,7 +63,8 @@ impl<'a> Blueprint<'a> {
         let mut permissions = Vec::new();
         for outline in operator.outlines() {
             let user = outline.access.user();
-            permissions.extend(on_parent(outline).map(|permission| (user.clone(), permission)));
+            permissions
+                .extend(on_parent(outline, &operator.previous).map(|permission| (user.clone(), permission)));
         }
         for access in operator.accesses() {
             permissions
@@ -193,18 +194,25 @@ fn crds(operator: &Operator, reconciled: &BTreeSet<String>) -> Result<Vec<Custom
 }
 
 /// What the SDK itself does to a reconciler's parents.
-fn on_parent(outline: &Outline) -> impl Iterator<Item = Permission> {
+fn on_parent(outline: &Outline, previous: &PreviousOperator) -> impl Iterator<Item = Permission> {
     let (kind, access) = (&outline.kind, &outline.access);
     let has_children = access.owned().next().is_some() || access.owns_run_time_kinds();
-    let events = Permission::on(&Kind::of::<Event>(), None, &["create", "patch"]);
+    let may_have_finalizer = outline.has_cleanup || has_children && outline.may_mark_parent();
+    // For a cluster-scoped parent these are in the namespace `default`, where the operator has no Role.
+    let beside_parent =
+        |of: Kind, verbs| Permission { namespaced: kind.is_namespaced(), ..Permission::on(&of, None, verbs) };
     [
         Some(Permission::on(kind, None, &["get", "list", "watch"])),
         // For a finalizer, or a shard's claim.
-        outline.may_mark_parent().then(|| Permission::on(kind, None, &["patch"])),
+        (outline.may_mark_parent() || !previous.finalizers.is_empty())
+            .then(|| Permission::on(kind, None, &["patch"])),
         outline.own.map(|_| Permission::on(kind, Some("status"), &["patch"])),
         // Admission asks this of whoever sets `blockOwnerDeletion`.
-        has_children.then(|| Permission::on(kind, Some("finalizers"), &["update"])),
-        Some(Permission { namespaced: kind.is_namespaced(), ..events }),
+        (has_children || outline.has_cleanup).then(|| Permission::on(kind, Some("finalizers"), &["update"])),
+        Some(beside_parent(Kind::of::<Event>(), &["create", "patch"])),
+        Some(beside_parent(Kind::of::<Namespace>(), &["get"])),
+        may_have_finalizer
+            .then(|| beside_parent(marker_kind(), &["get", "list", "watch", "create", "patch", "delete"])),
     ]
     .into_iter()
     .flatten()

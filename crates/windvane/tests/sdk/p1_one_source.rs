@@ -115,8 +115,10 @@ fn the_roles_hold_just_what_was_declared() {
     let expected = [
         "cluster: nodes get,list,watch",
         "shop: configmaps create,delete,get,list,patch,watch",
+        "shop: namespaces get",
         "shop: secrets create,delete,get,list,patch,watch",
         "shop: serviceaccounts list",
+        "shop: controllerrevisions create,delete,get,list,patch,watch",
         "shop: events create,patch",
         "shop: widgets get,list,patch,watch",
         "shop: widgets/finalizers update",

@@ -76,7 +76,7 @@ async fn a_namespace_can_be_deleted_although_cleanup_posts_an_event() {
     cluster.ready::<Widget>((&doomed, "w")).await;
     cluster.delete::<Namespace>(&doomed).await;
     cluster.gone::<Namespace>(&doomed).await;
-    operator.logged("because it is being terminated").await;
+    operator.logged(&format!("the namespace {doomed} is being deleted")).await;
     assert!(!operator.log().contains("WARN"));
 }
 
