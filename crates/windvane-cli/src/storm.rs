@@ -26,7 +26,8 @@ pub(crate) struct Campaign {
     /// Decides the made-up edits, the sample and the details of faults [default: a random one]
     #[arg(long)]
     seed: Option<u64>,
-    /// Run only this fault, such as `kill:2@3`, or those of a kind, such as `kill`. May be repeated
+    /// Run only this fault, such as `kill:2@3`, or those of a kind, such as `kill`. May be repeated, or name
+    /// several: `restore,orphan,foreground`
     #[arg(long, value_name = "FAULT")]
     only: Vec<String>,
     /// Run at most this many faults

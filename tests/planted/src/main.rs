@@ -18,6 +18,7 @@ use serde_json::json;
 
 const RETRY: Duration = Duration::from_millis(100);
 const OWNER_LABEL: &str = "planted.windvane.dev/owner";
+const FINALIZER: &str = "planted.windvane.dev/held";
 
 #[derive(CustomResource, Clone, Debug, Serialize, Deserialize)]
 #[kube(
@@ -83,7 +84,7 @@ async fn main() -> Result<()> {
     };
     let mut controller = Controller::new(things.clone(), parents).trigger_backoff(Briskly);
     controller = match &*operator.name {
-        "error-as-absent" => controller.owns(Api::<Secret>::all(client), config()),
+        "error-as-absent" | "trusts-its-status" => controller.owns(Api::<Secret>::all(client), config()),
         _ => controller.watches(maps.clone(), config(), |map| {
             Some(reflector::ObjectRef::new(map.labels().get(OWNER_LABEL)?).within(&map.namespace()?))
         }),
@@ -107,7 +108,12 @@ async fn reconcile(cached: Arc<Thing>, operator: Arc<Operator>) -> Result<Action
         true => Some(Thing::clone(&cached)),
         false => things.get_opt(&cached.name_any()).await?,
     };
-    if let Some(thing) = thing {
+    // A Thing that is being deleted needs a reconcile only if the operator has something to clean up.
+    let is_released = |thing: &Thing| {
+        thing.metadata.deletion_timestamp.is_some()
+            && !thing.finalizers().iter().any(|name| name == FINALIZER)
+    };
+    if let Some(thing) = thing.filter(|thing| !is_released(thing)) {
         let (maps, secrets) = (Api::namespaced(client(), &namespace), Api::namespaced(client(), &namespace));
         operators::reconcile(&Pass { operator: &operator, thing, things, maps, secrets }).await?;
     }
@@ -167,7 +173,14 @@ impl Pass<'_> {
         Ok(all.iter().filter(|map| self.owns(map)).map(ResourceExt::name_any).collect())
     }
 
+    /// Whether it is a child of this Thing, or a child that has lost its owner reference.
     fn owns(&self, map: &ConfigMap) -> bool {
+        let is_orphan = map.owner_references().is_empty()
+            && map.labels().get(OWNER_LABEL) == self.thing.metadata.name.as_ref();
+        is_orphan || self.has_owner_reference(map)
+    }
+
+    fn has_owner_reference(&self, map: &ConfigMap) -> bool {
         map.owner_references().iter().any(|owner| Some(&owner.uid) == self.thing.metadata.uid.as_ref())
     }
 
@@ -181,8 +194,10 @@ impl Pass<'_> {
     }
 
     async fn hold(&self, is_held: bool) -> Result<()> {
-        if self.thing.finalizers().is_empty() == is_held {
-            let finalizers = Vec::from_iter(is_held.then_some("planted.windvane.dev/held"));
+        let mut finalizers = Vec::from_iter(self.thing.finalizers().iter().map(String::as_str));
+        if finalizers.contains(&FINALIZER) != is_held {
+            finalizers.retain(|name| *name != FINALIZER);
+            finalizers.extend(is_held.then_some(FINALIZER));
             let patch = json!({"metadata": {"resourceVersion": self.thing.resource_version(), "finalizers": finalizers}});
             self.things.patch(&self.thing.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await?;
         }

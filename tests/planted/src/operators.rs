@@ -30,6 +30,10 @@ pub async fn reconcile(pass: &Pass<'_>) -> Result<()> {
         "never-gives-up" => never_gives_up(pass).await,
         "early-report" => early_report(pass).await,
         "scorched-earth" => scorched_earth(pass).await,
+        "trusts-its-status" => trusts_its_status(pass).await,
+        "deletes-orphans" => deletes_orphans(pass).await,
+        "never-adopts" => never_adopts(pass).await,
+        "needs-its-child" => needs_its_child(pass).await,
         "idle" => Ok(()),
         "restless" => pass.report(&fastrand::u64(..).to_string()).await,
         name => panic!("there is no operator {name:?}"),
@@ -190,4 +194,54 @@ async fn early_report(pass: &Pass<'_>) -> Result<()> {
         std::fs::write(file, text).map_err(Error::ReadEvents)?;
     }
     Ok(())
+}
+
+/// Generates a password unless its status says that it has done so. A restore drops the status.
+async fn trusts_its_status(pass: &Pass<'_>) -> Result<()> {
+    let stored = pass.secrets.get_opt("login").await?.and_then(|secret| secret.data);
+    let data = stored.filter(|_| pass.is_mended() || pass.note().is_some()).unwrap_or_else(|| {
+        [("password".into(), ByteString(format!("{:016x}", fastrand::u64(..)).into()))].into()
+    });
+    let secret = Secret { metadata: pass.map("login").metadata, data: Some(data), ..Secret::default() };
+    pass.secrets.patch("login", &PatchParams::apply("planted").force(), &Patch::Apply(secret)).await?;
+    pass.report("generated").await
+}
+
+/// Deletes its child in its finalizer, although the user may have asked to keep it.
+async fn deletes_orphans(pass: &Pass<'_>) -> Result<()> {
+    if pass.thing.metadata.deletion_timestamp.is_none() {
+        pass.hold(true).await?;
+        return pass.apply(pass.map("data")).await;
+    }
+    // The fixed twin leaves the child to the garbage collector, which knows the policy.
+    if !pass.is_mended() {
+        pass.delete("data").await?;
+    }
+    pass.hold(false).await
+}
+
+/// Leaves a child alone if its data is right, and so never gives an orphan its owner reference back.
+async fn never_adopts(pass: &Pass<'_>) -> Result<()> {
+    let wanted = pass.map("data");
+    let is_current =
+        |live: &ConfigMap| live.data == wanted.data && (!pass.is_mended() || pass.has_owner_reference(live));
+    if pass.maps.get_opt("data").await?.is_some_and(|live| is_current(&live)) {
+        return Ok(());
+    }
+    pass.apply(wanted).await
+}
+
+/// Reads from a child what it has to clean up. In a foreground deletion that child is deleted first.
+async fn needs_its_child(pass: &Pass<'_>) -> Result<()> {
+    let folder = std::env::var_os("LEDGER").unwrap_or_default();
+    let file = std::path::Path::new(&folder).join(pass.thing.namespace().unwrap_or_default());
+    if pass.thing.metadata.deletion_timestamp.is_none() {
+        pass.hold(true).await?;
+        pass.apply(pass.map("receipt")).await?;
+        return std::fs::write(file, &pass.thing.spec.text).map_err(Error::ReadEvents);
+    }
+    if pass.is_mended() || pass.maps.get_opt("receipt").await?.is_some() {
+        std::fs::write(file, "cleaned up").map_err(Error::ReadEvents)?;
+    }
+    pass.hold(false).await
 }

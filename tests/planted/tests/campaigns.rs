@@ -15,7 +15,7 @@ use windvane_test::{
 const SCENARIO: &str = include_str!("../storm.yaml");
 
 /// Each operator, the fault that shows its bug, and the oracle that must say so.
-const BUGS: [(&str, &str, Oracle); 13] = [
+const BUGS: [(&str, &str, Oracle); 17] = [
     ("half-made", "kill", Oracle::EndState),
     ("twice-made", "lost-reply", Oracle::EndState),
     ("stale-cache", "watch-lag", Oracle::Churn),
@@ -29,22 +29,35 @@ const BUGS: [(&str, &str, Oracle); 13] = [
     ("never-gives-up", "lost-reply", Oracle::Quiet),
     ("scorched-earth", "server-error", Oracle::Churn),
     ("early-report", "kill", Oracle::Check),
+    ("trusts-its-status", "restore", Oracle::Churn),
+    ("deletes-orphans", "orphan", Oracle::Churn),
+    ("never-adopts", "orphan", Oracle::EndState),
+    ("needs-its-child", "foreground", Oracle::Check),
 ];
 
-/// The folder is where `early-report` does its work.
+/// These two delete a child that has no owner reference, and have no way to learn of the orphan policy.
+const IGNORES_ORPHAN_POLICY: [&str; 2] = ["time-travel", "early-release"];
+const ORPHAN_EXEMPTION: &str =
+    "exempt: [{kind: ConfigMap, name: data, from: [orphan], why: it is always deleted}]";
+
+/// The folder is where `early-report` and `needs-its-child` do their work.
 fn storm(cluster: &TestCluster, flags: &[&str], more: &str) -> (Storm, TempDir) {
     let ledger = tempfile::tempdir().unwrap();
+    let more = if IGNORES_ORPHAN_POLICY.contains(&flags[0]) { ORPHAN_EXEMPTION } else { more };
     let scenario =
         Scenario::from_yaml(&format!("{SCENARIO}env: {{LEDGER: {:?}}}\n{more}", ledger.path())).unwrap();
     let mut storm = Storm::foreign(env!("CARGO_BIN_EXE_planted"))
         .flags(flags.iter().copied())
         .scenario(scenario)
         .on(cluster);
-    if flags[0] == "early-report" {
+    if ["early-report", "needs-its-child"].contains(&flags[0]) {
+        let after_deletion = if flags[0] == "needs-its-child" { "cleaned up" } else { "" };
         let folder = ledger.path().to_owned();
         storm = storm.check("the ledger", move |at| {
-            let (found, wanted) =
-                (fs::read_to_string(folder.join(at.namespace)).ok(), ["one", "two", "", "one"][at.step - 1]);
+            let (found, wanted) = (
+                fs::read_to_string(folder.join(at.namespace)).ok(),
+                ["one", "two", after_deletion, "one"][at.step - 1],
+            );
             let is_right = wanted.is_empty() || found.as_deref() == Some(wanted);
             async move { is_right.then_some(()).ok_or_else(|| Error::failed(format!("it has {found:?}"))) }
         });
@@ -92,7 +105,7 @@ async fn a_whole_campaign_strikes_with_every_fault_and_names_the_idle_permission
     );
     sorts.sort();
     sorts.dedup();
-    assert_eq!(sorts.len(), 16, "{sorts:?}");
+    assert_eq!(sorts.len(), 19, "{sorts:?}");
     assert_eq!(
         report.unused_permissions.unwrap(),
         [
@@ -135,6 +148,26 @@ async fn an_exemption_silences_its_oracle_and_is_printed() {
     let report = storm.only("watch-lag").run().await.unwrap();
     assert!(report.failures.is_empty(), "{report}");
     assert!(report.to_string().contains("Exempt:\n  ConfigMap map-*, from churn: a spare does no harm"));
+}
+
+#[tokio::test]
+async fn an_exemption_from_one_fault_does_not_hold_for_another() {
+    let field = "metadata.ownerReferences";
+    let exempt = format!("exempt: [{{kind: ConfigMap, field: {field}, from: [restore], why: it is known}}]");
+    let (storm, _ledger) = storm(&TestCluster::new().await, &["never-adopts"], &exempt);
+    let report = storm.only("restore@1,orphan:operator-up@1").run().await.unwrap();
+    let failed = Vec::from_iter(report.failures.iter().map(|failure| failure.fault.as_str()));
+    assert_eq!(failed, ["orphan:operator-up@1"], "{report}");
+    assert_eq!(report.runs.iter().filter(|run| run.struck > 0).count(), 3, "{report}");
+}
+
+#[tokio::test]
+async fn a_fault_that_the_scenario_gives_no_occasion_for_is_refused() {
+    let without_deletion = SCENARIO.replace("  - delete: {kind: Thing, name: t}\n", "");
+    let (storm, _ledger) = storm(&TestCluster::new().await, &["gives-up"], "");
+    let storm = storm.scenario(Scenario::from_yaml(&without_deletion).unwrap()).only("restore,foreground");
+    let error = storm.run().await.unwrap_err().to_string();
+    assert!(error.contains("no occasion for foreground, which needs a `delete` step"), "{error}");
 }
 
 #[tokio::test]

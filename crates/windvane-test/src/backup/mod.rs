@@ -20,6 +20,7 @@ use futures::future::LocalBoxFuture;
 use serde_json::Value;
 use windvane::{Key, Kind, Object, Result, kube::Client};
 
+pub(crate) use reset::{PVC_BINDING_ANNOTATIONS, is_completed, reset};
 use selection::Item;
 pub(crate) use selection::Selection;
 
@@ -48,7 +49,7 @@ impl Backup {
         let mut items = selection.list(client).await?;
         items.retain(|item| reset::is_restored(&item.object));
         for item in &mut items {
-            reset::reset(&mut item.object);
+            reset(&mut item.object);
         }
         items.sort_by_cached_key(|item| reset::restore_order(&item.resource));
         Ok(Self { selection, items })

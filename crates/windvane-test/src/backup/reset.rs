@@ -65,7 +65,7 @@ pub(super) fn is_restored(object: &Value) -> bool {
 }
 
 /// Removes all that the API server or a controller has assigned to the original.
-pub(super) fn reset(object: &mut Value) {
+pub(crate) fn reset(object: &mut Value) {
     remove(object, "", &["status"]);
     remove(object, "/metadata", &SERVER_METADATA);
     match type_of(object) {

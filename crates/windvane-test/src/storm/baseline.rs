@@ -9,18 +9,24 @@ use serde_json::{Value, json};
 use windvane::{Error, Result};
 
 use super::{
-    fault::Sort,
+    fault::{Fault, Sort},
     picture::{Fields, Naming, Path, Picture, Snapshot},
     run::Record,
-    scenario::Exemption,
+    scenario::{Action, Exemption},
     stage::Stage,
     world::Origin,
 };
 
-/// What an author has declared in code, by which a Windvane child is exempt.
-const DECLARED: [(&str, &[&str], &str); 2] = [
-    ("windvane.dev/retained", &["leftovers", "child-deleted"], "it is retained"),
-    ("windvane.dev/run-once", &["child-deleted", "child-edited"], "it is made once"),
+/// The annotations and labels by which a Windvane operator's object is exempt: where, which, from what, and why.
+const DECLARED: [(&str, &str, &[&str], &str); 3] = [
+    ("annotations", "windvane.dev/retained", &["leftovers", "child-deleted"], "it is retained"),
+    ("annotations", "windvane.dev/run-once", &["child-deleted", "child-edited"], "it is made once"),
+    (
+        "labels",
+        "windvane.dev/deletion-marker",
+        &["churn", "child-deleted", "child-edited"],
+        "it only tells the SDK how its parent was deleted",
+    ),
 ];
 
 pub(super) struct Baseline {
@@ -48,6 +54,8 @@ pub(super) struct Expectation {
     pub troubled: Option<String>,
     /// Whether the user has deleted all the objects that the operator serves.
     pub is_cleared: bool,
+    /// Whether the step is a `delete`.
+    pub is_deletion: bool,
 }
 
 impl Baseline {
@@ -91,6 +99,7 @@ impl Baseline {
                 is_sound,
                 troubled,
                 is_cleared: is_cleared(stage, &one.snapshot),
+                is_deletion: matches!(stage.scenario.steps[at].action, Action::Delete(_)),
             });
         }
         chance.retain(|_, paths| !paths.is_empty());
@@ -112,14 +121,25 @@ impl Baseline {
         self.exemptions.iter().any(|exemption| exemption.spares(label, from))
     }
 
-    /// Whether a field is not to be compared.
-    pub fn ignores(&self, label: &str, path: &Path) -> bool {
+    /// Whether the scenario exempts an object from this fault, which is `restore`, `orphan` or `foreground`.
+    pub fn is_exempt_from(&self, label: &str, fault: &Fault) -> bool {
+        let is_exempt = |exemption: &Exemption| {
+            exemption.field.is_none() && exemption.names(fault) && exemption.covers(label)
+        };
+        fault.sort.is_lifecycle() && self.exemptions.iter().any(is_exempt)
+    }
+
+    /// Whether a field is not to be compared in a run with this fault.
+    pub fn ignores(&self, label: &str, path: &Path, fault: &Fault) -> bool {
+        let applies = |exemption: &Exemption| {
+            exemption.covers(label) && (exemption.from.is_empty() || exemption.names(fault))
+        };
         let within = |field: &String| format!("{}.", path.join(".")).starts_with(&format!("{field}."));
         self.chance.get(label).is_some_and(|paths| paths.iter().any(|chancy| path.starts_with(chancy)))
             || self
                 .exemptions
                 .iter()
-                .any(|exemption| exemption.field.iter().any(within) && exemption.covers(label))
+                .any(|exemption| exemption.field.iter().any(within) && applies(exemption))
     }
 
     /// The children that a fault by hand can be done to, with the steps after which.
@@ -146,7 +166,7 @@ impl Baseline {
         };
         let (mut varied, mut plain) = (Vec::new(), Vec::new());
         for (path, value) in fields(&self.steps[step]).unwrap_or_default() {
-            if ["metadata", "status"].contains(&&*path[0]) || self.ignores(label, &path) {
+            if ["metadata", "status"].contains(&&*path[0]) || self.ignores(label, &path, &Fault::NONE) {
                 continue;
             }
             let is_real = |other: &Value| {
@@ -193,26 +213,18 @@ fn disagreements(one: &Fields, other: &Fields) -> Vec<Path> {
 }
 
 fn is_cleared(stage: &Stage, snapshot: &Snapshot) -> bool {
-    let theirs = Vec::from_iter(
-        snapshot.world.ours().map(|(_, entry)| entry).filter(|entry| entry.origin == Some(Origin::User)),
-    );
-    let is_custom = |entry: &&&super::world::Entry| {
-        stage.crds.iter().any(|crd| crd["spec"]["names"]["kind"] == entry.object["kind"])
-    };
-    let parents =
-        Some(Vec::from_iter(theirs.iter().filter(is_custom).copied())).filter(|custom| !custom.is_empty());
-    !theirs.is_empty()
+    let parents = snapshot.world.parents(stage);
+    !parents.is_empty()
         && parents
-            .unwrap_or(theirs)
             .iter()
-            .all(|entry| !entry.exists || entry.object["metadata"]["deletionTimestamp"].is_string())
+            .all(|(_, entry)| !entry.exists || entry.object["metadata"]["deletionTimestamp"].is_string())
 }
 
 fn declared(steps: &[Expectation]) -> Vec<Exemption> {
     let mut found = BTreeMap::new();
     for (label, child) in steps.iter().flat_map(|step| &step.picture) {
-        for (annotation, from, why) in DECLARED {
-            let path = ["metadata", "annotations", annotation].map(String::from);
+        for (section, key, from, why) in DECLARED {
+            let path = ["metadata", section, key].map(String::from);
             if let Some((kind, name)) = label
                 .split_once(' ')
                 .filter(|_| child.objects.iter().any(|(_, fields)| fields.contains_key(&path[..])))

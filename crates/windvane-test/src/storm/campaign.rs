@@ -40,7 +40,7 @@ struct Campaign {
 /// `outlived` is whether the lab goes on afterwards.
 pub(super) async fn run(storm: Storm, scenario: Scenario, site: Site, outlived: bool) -> Result<Report> {
     let began = Instant::now();
-    let only = storm.only.iter().map(|fault| fault.parse()).collect::<Result<Vec<Fault>>>()?;
+    let only = storm.only.iter().map(|list| fault::parse_list(list)).collect::<Result<Vec<_>>>()?.concat();
     subject::check_env(&scenario.env)?;
     let mut stage = Stage::new(&site, scenario, storm.subject, storm.checks, storm.seed).await?;
     let prepared = prepare(&mut stage).await;
@@ -133,14 +133,26 @@ impl Campaign {
         let Some(baseline) = self.learn().await? else { return Ok(()) };
         let (stage, mut rng) = (&self.stage, fastrand::Rng::with_seed(self.stage.seed));
         let mut faults = fault::select(fault::plan(&baseline, &mut rng), only);
-        let is_off = |sort: Sort| {
-            stage
-                .scenario
-                .exemptions
-                .iter()
-                .any(|all| all.kind.is_none() && all.name.is_none() && all.spares("", sort.name()))
+        let has_no_occasion =
+            |sort: Sort| sort.is_lifecycle() && !faults.iter().any(|fault| fault.sort == sort);
+        if let Some(wanted) = only.iter().find(|wanted| has_no_occasion(wanted.sort)) {
+            return Err(Error::invalid(format_args!(
+                "this scenario gives no occasion for {wanted}, which needs {}",
+                if wanted.sort == Sort::Foreground {
+                    "a `delete` step"
+                } else {
+                    "a step after which all is ready"
+                }
+            )));
+        }
+        let is_off = |fault: &Fault| {
+            stage.scenario.exemptions.iter().any(|exemption| {
+                let is_for_everything =
+                    exemption.kind.is_none() && exemption.name.is_none() && exemption.field.is_none();
+                is_for_everything && exemption.names(fault)
+            })
         };
-        faults.retain(|fault| !is_off(fault.sort));
+        faults.retain(|fault| !is_off(fault));
         let is_about_a_watch = |fault: &&Fault| matches!(fault.sort, Sort::WatchLag | Sort::WatchSkip);
         if let Some(fault) =
             faults.iter().filter(is_about_a_watch).find(|fault| !baseline.watched.contains(&fault.target))
@@ -174,11 +186,14 @@ impl Campaign {
         if baseline.steps.iter().all(|step| !step.is_sound || step.is_cleared) {
             let troubled = baseline.steps.iter().rev().find_map(|step| step.troubled.as_deref());
             report.exemptions.push(format!(
-                "everything, from child-deleted, child-edited, watch-skip: after no step is all ready{}",
+                "everything, from child-deleted, child-edited, watch-skip, restore, orphan: after no step is all ready{}",
                 troubled
                     .map(|it| format!(". {it} is not: if it needs pods to run, use a lab with nodes"))
                     .unwrap_or_default()
             ));
+        }
+        if !baseline.steps.iter().any(|step| step.is_deletion) {
+            report.exemptions.push("everything, from foreground: no step is a `delete`".to_owned());
         }
         let chance = baseline.chance.iter().flat_map(|(label, paths)| {
             paths.iter().map(move |path| format!("{label}, its {}", path.join(".")))

@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr};
 
 use windvane::{Error, Result};
 
-use super::baseline::Baseline;
+use super::baseline::{Baseline, Expectation};
 
 /// A step with more requests than this has faults at a seeded choice of them.
 const MAX_PLACES: usize = 40;
@@ -28,10 +28,13 @@ pub(super) enum Sort {
     Slow,
     ChildDeleted,
     ChildEdited,
+    Restore,
+    Orphan,
+    Foreground,
 }
 
 /// In each meaning, `{}` is the fault's target.
-const SORTS: [(Sort, &str, &str); 17] = [
+const SORTS: [(Sort, &str, &str); 20] = [
     (Sort::None, "none", "no fault"),
     (Sort::Kill, "kill", "the operator is killed once write {} of a step has landed"),
     (Sort::LostReply, "lost-reply", "write {} of a step lands, and its reply is lost"),
@@ -57,6 +60,20 @@ const SORTS: [(Sort, &str, &str); 17] = [
     (Sort::Slow, "slow", "the API server is three times slower"),
     (Sort::ChildDeleted, "child-deleted", "{} is deleted by hand"),
     (Sort::ChildEdited, "child-edited", "{} is edited by hand"),
+    (Sort::Restore, "restore", "every object is restored from a backup, {}"),
+    (Sort::Orphan, "orphan", "the user's objects are deleted with the orphan policy and applied again, {}"),
+    (Sort::Foreground, "foreground", "the user deletes with the foreground policy"),
+];
+
+pub(super) const WITHOUT_MANAGED_FIELDS: &str = "without-managed-fields";
+pub(super) const OPERATOR_DOWN: &str = "operator-down";
+
+/// The faults that come in two variants: each variant's target, and what that target means.
+const VARIANTS: [(Sort, &str, &str); 4] = [
+    (Sort::Restore, "with-managed-fields", "as Velero does it"),
+    (Sort::Restore, WITHOUT_MANAGED_FIELDS, "and the operator's objects lose their managedFields"),
+    (Sort::Orphan, "operator-up", "with the operator running"),
+    (Sort::Orphan, OPERATOR_DOWN, "with the operator down at the deletion"),
 ];
 
 /// Written `sort:target@step,step`. With no steps, it strikes in each.
@@ -76,6 +93,15 @@ impl Sort {
 
     pub fn names() -> String {
         Vec::from_iter(SORTS[1..].iter().map(|(_, name, _)| *name)).join(", ")
+    }
+
+    /// Whether it is one of the ways in which an admin re-creates or deletes objects.
+    pub fn is_lifecycle(self) -> bool {
+        matches!(self, Self::Restore | Self::Orphan | Self::Foreground)
+    }
+
+    fn variants(self) -> impl Iterator<Item = &'static str> {
+        VARIANTS.into_iter().filter(move |(sort, ..)| *sort == self).map(|(_, target, _)| target)
     }
 
     fn is_at_a_request(self) -> bool {
@@ -111,8 +137,19 @@ impl Fault {
         self.target.replacen('/', " ", 1)
     }
 
+    /// Whether `name` means this fault in an exemption: it is the fault's sort, or its sort and target.
+    pub fn is_named(&self, name: &str) -> bool {
+        name.split_once(':')
+            .map_or(name == self.sort.name(), |parts| parts == (self.sort.name(), &self.target))
+    }
+
     pub fn meaning(&self) -> String {
-        let target = if self.target.is_empty() { "anything".to_owned() } else { self.child() };
+        let variant = VARIANTS.iter().find(|(sort, target, _)| *sort == self.sort && *target == self.target);
+        let target = match variant {
+            Some((.., meaning)) => (*meaning).to_owned(),
+            None if self.target.is_empty() => "anything".to_owned(),
+            None => self.child(),
+        };
         SORTS[self.sort as usize].2.replace("{}", &target)
     }
 }
@@ -140,8 +177,32 @@ impl FromStr for Fault {
             .collect::<Option<_>>();
         let steps = steps
             .ok_or_else(|| Error::invalid(format_args!("in {text:?}, write steps as `@2` or `@1,3`")))?;
-        Ok(Self { sort: sort.to_lowercase().parse()?, target: target.to_owned(), steps })
+        let sort: Sort = sort.to_lowercase().parse()?;
+        if sort.is_lifecycle() && !target.is_empty() && !sort.variants().any(|variant| variant == target) {
+            let variants =
+                String::from_iter(sort.variants().map(|variant| format!(", {}:{variant}", sort.name())));
+            return Err(Error::invalid(format_args!(
+                "{text:?} is no fault: choose among {}{variants}",
+                sort.name()
+            )));
+        }
+        Ok(Self { sort, target: target.to_owned(), steps })
     }
+}
+
+/// Reads faults with commas between them. A comma before a number is part of a list of steps.
+pub(super) fn parse_list(text: &str) -> Result<Vec<Fault>> {
+    let mut names = Vec::<String>::new();
+    for part in text.split_terminator(',').map(str::trim) {
+        match names.last_mut() {
+            Some(name) if part.parse::<usize>().is_ok() && name.contains('@') => *name += &format!(",{part}"),
+            _ => names.push(part.to_owned()),
+        }
+    }
+    if names.is_empty() {
+        return Err(Error::invalid(format_args!("name a fault: choose among {}", Sort::names())));
+    }
+    names.iter().map(|name| name.parse()).collect()
 }
 
 /// Every fault that the baseline gives occasion for. One run has its fault in each step, so that
@@ -186,10 +247,23 @@ pub(super) fn plan(baseline: &Baseline, rng: &mut fastrand::Rng) -> Vec<Fault> {
             faults.push(fault(sort, &label.replacen(' ', "/", 1), chosen));
         }
     }
+    let steps_where = |holds: fn(&Expectation) -> bool| {
+        Vec::from_iter((0..baseline.steps.len()).filter(|step| holds(&baseline.steps[*step])))
+    };
+    // What an operator leaves as it was after a step that it refuses, it cannot rebuild from the spec.
+    let ready = steps_where(|step| step.is_sound && !step.is_cleared);
+    if !ready.is_empty() {
+        faults.extend(VARIANTS.map(|(sort, target, _)| fault(sort, &target, ready.clone())));
+    }
+    let deletions = steps_where(|step| step.is_deletion);
+    if !deletions.is_empty() {
+        faults.push(fault(Sort::Foreground, &"", deletions));
+    }
     faults
 }
 
-/// Those of `planned` that `only` asks for. A fault with a target or steps runs just as it is written.
+/// Those of `planned` that `only` asks for. A fault with a target or steps runs just as it is written,
+/// except that a variant of `restore` or `orphan` with no steps keeps to the steps that were planned.
 pub(super) fn select(planned: Vec<Fault>, only: &[Fault]) -> Vec<Fault> {
     let expand = |wanted: &Fault| {
         let like = |fault: &Fault| {
@@ -199,9 +273,13 @@ pub(super) fn select(planned: Vec<Fault>, only: &[Fault]) -> Vec<Fault> {
                 Fault { steps: wanted.steps.clone(), ..fault.clone() }
             }
         };
-        match wanted.target.is_empty() {
-            true => Vec::from_iter(planned.iter().filter(|fault| fault.sort == wanted.sort).map(like)),
-            false => vec![wanted.clone()],
+        let of_its_sort = planned.iter().filter(|fault| fault.sort == wanted.sort);
+        if wanted.target.is_empty() {
+            Vec::from_iter(of_its_sort.map(like))
+        } else if wanted.sort.is_lifecycle() && wanted.steps.is_empty() {
+            Vec::from_iter(of_its_sort.filter(|fault| fault.target == wanted.target).cloned())
+        } else {
+            vec![wanted.clone()]
         }
     };
     if only.is_empty() { planned } else { only.iter().flat_map(expand).collect() }
@@ -231,5 +309,15 @@ mod tests {
             assert_eq!(text.parse::<Fault>().unwrap().to_string(), text);
         }
         assert!("kill@0".parse::<Fault>().is_err() && "flood".parse::<Fault>().is_err());
+    }
+
+    #[test]
+    fn a_list_of_faults_is_split_between_faults_and_not_between_steps() {
+        let faults = parse_list("restore@1,3, orphan:operator-down,foreground").unwrap();
+        let names = Vec::from_iter(faults.iter().map(Fault::to_string));
+        assert_eq!(names, ["restore@1,3", "orphan:operator-down", "foreground"]);
+        for wrong in ["", "kill,2", "orphan:twice", "foreground:operator-down"] {
+            assert!(parse_list(wrong).is_err(), "{wrong}");
+        }
     }
 }

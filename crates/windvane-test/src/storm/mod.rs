@@ -171,7 +171,8 @@ impl Storm {
         Self { seed, ..self }
     }
 
-    /// Runs only this fault, such as `kill:2@3`, or those of a kind, such as `kill`. May be repeated.
+    /// Runs only this fault, such as `kill:2@3`, or those of a kind, such as `kill`. It may be repeated,
+    /// or name several: `restore,orphan,foreground`.
     pub fn only(mut self, fault: &str) -> Self {
         self.only.push(fault.to_owned());
         self
@@ -233,7 +234,7 @@ impl Storm {
 
     fn run_here(mut self) -> Result<Report> {
         self.subject.check()?;
-        self.only.iter().try_for_each(|fault| fault.parse::<fault::Fault>().map(drop))?;
+        self.only.iter().try_for_each(|fault| fault::parse_list(fault).map(drop))?;
         let scenario = self.scenario.take().map_or_else(|| Scenario::of_project(&self.folder), Ok)?;
         let (site, own_lab) = match self.site.take() {
             Some(site) => (site, None),

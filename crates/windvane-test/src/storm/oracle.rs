@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use super::{
     baseline::Baseline,
+    fault::Fault,
     picture::{Fields, Likeness, Picture},
     world::Origin,
 };
@@ -74,7 +75,7 @@ impl Finding {
 
 impl Baseline {
     /// How the objects differ from the baseline's after a step.
-    pub fn compare(&self, step: usize, found: &Picture) -> Option<Finding> {
+    pub fn compare(&self, step: usize, found: &Picture, fault: &Fault) -> Option<Finding> {
         let (expectation, nothing) = (&self.steps[step], Likeness::default());
         let (mut differences, mut has_more) = (Vec::new(), false);
         for label in BTreeSet::from_iter(expectation.picture.keys().chain(found.keys())) {
@@ -84,10 +85,11 @@ impl Baseline {
             let is_a_bystander = [(expected, found), (found, expected)]
                 .iter()
                 .any(|(one, other)| one.origin == Some(Origin::Touched) && other.origin.is_none());
-            if self.spares(label, "end-state") || is_a_bystander {
+            if self.spares(label, "end-state") || self.is_exempt_from(label, fault) || is_a_bystander {
                 continue;
             }
-            if expected.objects.len() != found.objects.len() {
+            let allowed = found.objects.len()..=found.objects.len() + found.not_restored;
+            if !allowed.contains(&expected.objects.len()) {
                 has_more |= found.objects.len() > expected.objects.len();
                 differences.push(count(
                     label,
@@ -97,9 +99,10 @@ impl Baseline {
                 ));
                 continue;
             }
-            let mut unmatched = Vec::from_iter(found.objects.iter().map(|(_, fields)| fields));
-            for (_, wanted) in &expected.objects {
-                let all = unmatched.iter().map(|fields| self.differences(label, wanted, fields)).enumerate();
+            let mut unmatched = Vec::from_iter(expected.objects.iter().map(|(_, fields)| fields));
+            for (_, fields) in &found.objects {
+                let all =
+                    unmatched.iter().map(|wanted| self.differences(label, wanted, fields, fault)).enumerate();
                 if let Some((at, closest)) = all.min_by_key(|(_, differences)| differences.len()) {
                     unmatched.swap_remove(at);
                     differences.extend(closest);
@@ -116,10 +119,11 @@ impl Baseline {
         }
     }
 
-    /// `child` is what a hand has deleted or edited, and `deeds` how often.
-    pub fn churn(&self, step: usize, found: &Picture, child: &str, deeds: usize) -> Option<Finding> {
+    /// `deeds` is how often a hand has deleted or edited the fault's child.
+    pub fn churn(&self, step: usize, found: &Picture, fault: &Fault, deeds: usize) -> Option<Finding> {
+        let child = &fault.child();
         let (mut differences, nothing) = (Vec::new(), Likeness::default());
-        for (label, found) in found.iter().filter(|(label, _)| !self.spares(label, "churn")) {
+        for (label, found) in found.iter().filter(|(label, _)| self.counts_churn(label, fault)) {
             let expected = self.steps[step].picture.get(label).unwrap_or(&nothing);
             let own = if label == child { deeds } else { 0 };
             // A password that is made anew goes into other Secrets too.
@@ -144,15 +148,32 @@ impl Baseline {
         )
     }
 
+    /// Which of the operator's objects were deleted between two moments, with an orphaning between them.
+    pub fn deleted_orphans(&self, before: &Picture, after: &Picture, fault: &Fault) -> Option<Finding> {
+        let deletions = |likeness: &Likeness| {
+            likeness.deleted + likeness.objects.iter().filter(|(_, fields)| is_terminating(fields)).count()
+        };
+        let mut differences = Vec::new();
+        for (label, before) in before.iter().filter(|(label, _)| self.counts_churn(label, fault)) {
+            let found = after.get(label).map_or(0, deletions);
+            if before.origin == Some(Origin::Operator) && found > deletions(before) {
+                differences.push(count(label, "times deleted", deletions(before), found));
+            }
+        }
+        Finding::of(Oracle::Churn, "something was deleted although its parent was orphaned", differences)
+    }
+
+    fn counts_churn(&self, label: &str, fault: &Fault) -> bool {
+        !self.spares(label, "churn") && !self.is_exempt_from(label, fault)
+    }
+
     /// What is left after a deletion even with no fault, and in which step.
     pub fn leftovers(&self) -> Option<(usize, Finding)> {
         self.steps.iter().enumerate().filter(|(_, step)| step.is_cleared).find_map(|(at, step)| {
-            let is_stuck =
-                |fields: &Fields| fields.keys().any(|path| *path == ["metadata", "deletionTimestamp"]);
             let is_left = |left: &Likeness| {
                 left.objects
                     .iter()
-                    .any(|(_, fields)| left.origin == Some(Origin::Operator) || is_stuck(fields))
+                    .any(|(_, fields)| left.origin == Some(Origin::Operator) || is_terminating(fields))
             };
             let left =
                 step.picture.iter().filter(|(label, left)| is_left(left) && !self.spares(label, "leftovers"));
@@ -162,7 +183,7 @@ impl Baseline {
         })
     }
 
-    fn differences(&self, label: &str, expected: &Fields, found: &Fields) -> Vec<Difference> {
+    fn differences(&self, label: &str, expected: &Fields, found: &Fields, fault: &Fault) -> Vec<Difference> {
         let show = |value: Option<&serde_json::Value>, path: &[String], mask: &str| match value {
             None => "nothing".to_owned(),
             Some(_) if label.starts_with("Secret ") && path[0] != "metadata" => mask.to_owned(),
@@ -171,7 +192,7 @@ impl Baseline {
         let paths = BTreeSet::from_iter(expected.keys().chain(found.keys()));
         let differing = paths
             .into_iter()
-            .filter(|path| expected.get(*path) != found.get(*path) && !self.ignores(label, path));
+            .filter(|path| expected.get(*path) != found.get(*path) && !self.ignores(label, path, fault));
         let describe = |path: &Vec<String>| Difference {
             object: label.to_owned(),
             field: path.join("."),
@@ -180,6 +201,10 @@ impl Baseline {
         };
         differing.map(describe).collect()
     }
+}
+
+fn is_terminating(fields: &Fields) -> bool {
+    fields.keys().any(|path| *path == ["metadata", "deletionTimestamp"])
 }
 
 fn count(label: &str, what: &str, expected: usize, found: usize) -> Difference {

@@ -10,11 +10,11 @@ use super::{
     stage::Place,
     world::{Entry, Origin, World},
 };
+use crate::backup::PVC_BINDING_ANNOTATIONS;
 
 /// What tells the story of an object, and not its state.
-const HISTORY: [&str; 5] = [
+const HISTORY: [&str; 4] = [
     TOUCH,
-    "volume.kubernetes.io/selected-node",
     "deployment.kubernetes.io/revision",
     "deprecated.daemonset.template.generation",
     "kubectl.kubernetes.io/last-applied-configuration",
@@ -42,6 +42,8 @@ pub(super) struct Likeness {
     pub created: usize,
     pub deleted: usize,
     pub rewritten: usize,
+    /// How many are missing because they had completed before a restore.
+    pub not_restored: usize,
     /// By the operator, of objects that it did not make.
     pub destroyed: usize,
 }
@@ -94,11 +96,10 @@ impl Naming {
         let mut aliases = Vec::new();
         for (place, entry) in world.ours() {
             let label = self.label(namespace, place, entry);
-            let now = entry.object["metadata"]["uid"].as_str().filter(|_| entry.exists);
             let alias = |uid: &String| {
                 (
                     uid.clone(),
-                    format!("<the UID of {}{label}>", if now == Some(uid) { "" } else { "a deleted " }),
+                    format!("<the UID of {}{label}>", if entry.lives_on(uid) { "" } else { "a deleted " }),
                 )
             };
             aliases.extend(entry.uids.iter().map(alias));
@@ -111,8 +112,9 @@ impl Naming {
         for (place, entry) in world.ours() {
             let likeness = picture.entry(self.label(namespace, place, entry)).or_default();
             likeness.origin = entry.origin;
-            likeness.created += entry.uids.len();
-            likeness.deleted += entry.uids.len() - usize::from(entry.exists);
+            likeness.created += entry.times_created();
+            likeness.deleted += entry.times_deleted();
+            likeness.not_restored += usize::from(entry.is_not_restored);
             likeness.rewritten += entry.rewrites;
             likeness.destroyed +=
                 if entry.origin == Some(Origin::Operator) { 0 } else { entry.destroyed.len() };
@@ -161,6 +163,7 @@ impl Flattener<'_> {
                 return members
                     .iter()
                     .filter(|(name, _)| !HISTORY.contains(&name.as_str()))
+                    .filter(|(name, _)| !PVC_BINDING_ANNOTATIONS.contains(&name.as_str()))
                     .for_each(|(name, member)| self.enter(path, name, member));
             }
             // Their order tells only which came first.
@@ -168,6 +171,13 @@ impl Flattener<'_> {
                 return items.iter().for_each(|item| {
                     self.enter(path, item.as_str().or(item["type"].as_str()).unwrap_or("?"), item)
                 });
+            }
+            Value::Array(owners) if last == Some("ownerReferences") => {
+                for owner in owners {
+                    let name = ["kind", "name"].map(|field| owner[field].as_str().unwrap_or_default());
+                    self.enter(path, &name.join("/"), owner);
+                }
+                return;
             }
             Value::Array(items) => {
                 return items

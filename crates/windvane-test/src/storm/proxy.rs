@@ -62,6 +62,7 @@ pub(super) async fn serve(listener: TcpListener, scene: Arc<Scene>) {
 async fn receive(scene: Arc<Scene>, request: Request<Incoming>) -> Reply {
     let (head, body) = request.into_parts();
     let body = body.collect().await?.to_bytes();
+    scene.weather.subscribe().wait_for(|weather| !weather.is_frozen).await?;
     let path = {
         let mut state = scene.state();
         let path = head
@@ -369,8 +370,8 @@ fn gate(
                 line = lines.next() => Some(line?.ok()?),
                 _ = weather.wait_for(is_expired) => None,
             };
-            let now =
-                weather.wait_for(|now| is_expired(now) || !now.held.iter().any(is_hit)).await.ok()?.clone();
+            let is_held = |now: &Weather| now.is_frozen || now.held.iter().any(is_hit);
+            let now = weather.wait_for(|now| is_expired(now) || !is_held(now)).await.ok()?.clone();
             let Some(line) = line.filter(|_| !is_expired(&now)) else {
                 scene.state().expired.insert(resource.to_string());
                 let gone =

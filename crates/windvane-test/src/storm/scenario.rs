@@ -15,7 +15,7 @@ use windvane::{
     Error, Result,
 };
 
-use super::fault::Sort;
+use super::fault::{Fault, Sort};
 
 const MAX_STEPS: usize = 200;
 
@@ -83,7 +83,7 @@ pub(super) struct Exemption {
     pub name: Option<String>,
     /// A path such as `status.lastSync`, which is then not compared.
     pub field: Option<String>,
-    /// Oracles, and sorts of fault.
+    /// Oracles and faults. With a `field`, the faults under which that field is not compared.
     #[serde(default)]
     pub from: Vec<String>,
     pub why: String,
@@ -311,16 +311,24 @@ impl Exemption {
     const ORACLES: [&str; 3] = ["end-state", "churn", "leftovers"];
 
     fn check(&self) -> Result<()> {
-        let is_known =
-            |name: &&String| Self::ORACLES.contains(&name.as_str()) || name.parse::<Sort>().is_ok();
+        let is_oracle = |name: &String| Self::ORACLES.contains(&name.as_str());
+        let is_fault = |name: &String| {
+            name.parse::<Fault>().is_ok_and(|fault| {
+                fault.is_named(name) && (fault.target.is_empty() || fault.sort.is_lifecycle())
+            })
+        };
+        let is_known = |name: &&String| is_oracle(name) || is_fault(name);
         match self.from.iter().find(|name| !is_known(name)) {
             Some(name) => Err(Error::invalid(format_args!(
                 "nothing can be exempt from {name:?}: choose among {}, {}",
                 Self::ORACLES.join(", "),
                 Sort::names()
             ))),
-            None if self.from.is_empty() == self.field.is_none() => {
+            None if self.from.is_empty() && self.field.is_none() => {
                 Err(Error::invalid("an exemption needs either `from` or `field`"))
+            }
+            None if self.field.is_some() && self.from.iter().any(is_oracle) => {
+                Err(Error::invalid("a `field` can be exempt `from` faults, and not from oracles"))
             }
             None => Ok(()),
         }
@@ -335,7 +343,12 @@ impl Exemption {
     }
 
     pub fn spares(&self, label: &str, from: &str) -> bool {
-        self.from.iter().any(|name| name == from) && self.covers(label)
+        self.field.is_none() && self.from.iter().any(|name| name == from) && self.covers(label)
+    }
+
+    /// Whether `from` names this fault.
+    pub fn names(&self, fault: &Fault) -> bool {
+        self.from.iter().any(|name| fault.is_named(name))
     }
 }
 
@@ -343,10 +356,13 @@ impl std::fmt::Display for Exemption {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{}", self.kind.as_deref().unwrap_or("everything"))?;
         self.name.iter().try_for_each(|name| write!(f, " {name}"))?;
-        match &self.field {
-            Some(field) => write!(f, ", its {field}: {}", self.why),
-            None => write!(f, ", from {}: {}", self.from.join(", "), self.why),
+        if let Some(field) = &self.field {
+            write!(f, ", its {field}")?;
         }
+        if !self.from.is_empty() {
+            write!(f, ", from {}", self.from.join(", "))?;
+        }
+        write!(f, ": {}", self.why)
     }
 }
 
@@ -374,6 +390,7 @@ mod tests {
             ("steps: [{apply: absent.yaml}]", "absent.yaml"),
             ("steps: [{apply: {kind: A}}]", "lacks `apiVersion`"),
             (&format!("{step}\nexempt: [{{from: [luck], why: x}}]"), "exempt from \"luck\""),
+            (&format!("{step}\nexempt: [{{field: a, from: [churn], why: x}}]"), "not from oracles"),
             (&format!("{step}\npatience: soon"), "patience: write a time"),
             ("", "nothing to play"),
         ] {

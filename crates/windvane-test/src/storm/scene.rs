@@ -50,6 +50,8 @@ pub(super) struct Weather {
     /// Rises when those watches are ended with 410, and `expired` is then what was held.
     pub era: u64,
     pub expired: String,
+    /// Whether the operator's requests and all its events are held back, as if its process were suspended.
+    pub is_frozen: bool,
 }
 
 pub(super) struct State {

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 use windvane::{
     Error, Manifests, Result,
-    kube::{self, Client, Config, config::Kubeconfig},
+    kube::{self, Client, Config, api::PropagationPolicy, config::Kubeconfig},
 };
 
 use super::{
@@ -225,6 +225,16 @@ impl Stage {
 
     /// Does what a user does, in a run's namespace. Returns the cluster's revision after it, if that is told.
     pub async fn act(&self, action: &Action, namespace: &str) -> Result<Option<String>> {
+        self.act_with(action, namespace, PropagationPolicy::Background).await
+    }
+
+    /// The same, with this policy if the action is a deletion.
+    pub async fn act_with(
+        &self,
+        action: &Action,
+        namespace: &str,
+        policy: PropagationPolicy,
+    ) -> Result<Option<String>> {
         let mut revision = None;
         for (at, target) in action.targets().iter().enumerate() {
             let place = self.locate(target, namespace).await?;
@@ -245,20 +255,17 @@ impl Stage {
                         format!("{}{part}?fieldManager={MANAGER}&fieldValidation=Strict", place.path());
                     self.call(Method::PATCH, &path, MERGE, &fill(&patch.with)?).await
                 }
-                Action::Delete(_) => {
-                    self.call(
-                        Method::DELETE,
-                        &place.path(),
-                        "application/json",
-                        &json!({"propagationPolicy": "Background"}),
-                    )
-                    .await
-                }
+                Action::Delete(_) => self.delete(&place, &policy).await,
             };
             let answer = answer.map_err(|error| error.context(target))?;
             revision = answer["metadata"]["resourceVersion"].as_str().map(str::to_owned);
         }
         Ok(revision)
+    }
+
+    pub async fn delete(&self, place: &Place, policy: &PropagationPolicy) -> Result<Value> {
+        self.call(Method::DELETE, &place.path(), "application/json", &json!({"propagationPolicy": policy}))
+            .await
     }
 
     pub async fn read(&self, name: &Name, namespace: &str) -> Result<Value> {

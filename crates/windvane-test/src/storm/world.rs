@@ -34,6 +34,12 @@ pub(super) struct Entry {
     pub object: Arc<Value>,
     pub exists: bool,
     pub uids: BTreeSet<String>,
+    /// The UIDs of the objects that storm has re-created, each with the UID of its replacement.
+    pub replacements: BTreeMap<String, String>,
+    /// Whether the next object of this name is storm's replacement of the present one.
+    pub is_being_replaced: bool,
+    /// Whether it had run to its end, so that a restore has left it out.
+    pub is_not_restored: bool,
     /// How often a value of a Secret was replaced by another.
     pub rewrites: usize,
     /// The UIDs that the operator has deleted or evicted.
@@ -56,6 +62,22 @@ impl Entry {
     pub fn is_chancy(&self) -> bool {
         self.origin == Some(Origin::Touched) && self.object["metadata"]["generateName"].is_string()
     }
+
+    /// How many objects have had this name. One that storm has re-created counts once.
+    pub fn times_created(&self) -> usize {
+        self.uids.len() - self.replacements.len()
+    }
+
+    pub fn times_deleted(&self) -> usize {
+        self.times_created() - usize::from(self.exists || self.is_being_replaced || self.is_not_restored)
+    }
+
+    /// Whether the object with this UID exists, itself or as storm's replacement of it.
+    pub fn lives_on(&self, uid: &String) -> bool {
+        let latest = std::iter::successors(Some(uid), |uid| self.replacements.get(*uid)).last();
+        (self.exists || self.is_not_restored)
+            && latest.is_some_and(|uid| self.object["metadata"]["uid"] == *uid)
+    }
 }
 
 impl World {
@@ -77,8 +99,19 @@ impl World {
         self.entries.iter().filter(move |(_, entry)| !entry.uids.is_empty() && counts(entry))
     }
 
+    /// The user's objects that the operator serves: those of custom kinds, or all if there are none such.
+    pub fn parents(&self, stage: &Stage) -> Vec<(&Place, &Entry)> {
+        let is_custom =
+            |entry: &Entry| stage.crds.iter().any(|crd| crd["spec"]["names"]["kind"] == entry.object["kind"]);
+        let mut parents = Vec::from_iter(self.ours().filter(|(_, entry)| entry.origin == Some(Origin::User)));
+        if parents.iter().any(|(_, entry)| is_custom(entry)) {
+            parents.retain(|(_, entry)| is_custom(entry));
+        }
+        parents
+    }
+
     /// Returns whether it counts.
-    fn see(&mut self, resource: &Resource, object: Value, exists: bool) -> bool {
+    fn see(&mut self, resource: &Resource, mut object: Value, exists: bool) -> bool {
         let text = |field: &str| object["metadata"][field].as_str().map(str::to_owned);
         let place = Place {
             resource: resource.clone(),
@@ -86,7 +119,18 @@ impl World {
             name: text("name").unwrap_or_default(),
         };
         let entry = self.entries.entry(place).or_default();
-        let is_new = entry.uids.insert(text("uid").unwrap_or_default());
+        let uid = text("uid").unwrap_or_default();
+        let is_new = entry.uids.insert(uid.clone());
+        let is_replacement = is_new && std::mem::take(&mut entry.is_being_replaced);
+        if is_replacement {
+            let original = entry.object["metadata"]["uid"].as_str().unwrap_or_default();
+            entry.replacements.insert(original.to_owned(), uid);
+        }
+        entry.is_not_restored &= !is_new;
+        // A restore drops `generateName`, which tells that the name is a random one.
+        if !is_new || is_replacement {
+            object["metadata"]["generateName"] = entry.object["metadata"]["generateName"].clone();
+        }
         if !is_new && object["kind"] == "Secret" {
             let mut values = object["data"].as_object().into_iter().flatten();
             entry.rewrites += usize::from(
@@ -110,6 +154,7 @@ impl Scene {
             (self.stage.get(&path).await?, self.stage.describe(resource).await.unwrap_or_default());
         for mut object in list["items"].as_array().into_iter().flatten().cloned() {
             object["kind"] = served["kind"].clone();
+            object["apiVersion"] = resource.api_version().into();
             self.see(resource, object, true);
         }
         followed.insert(path.clone());

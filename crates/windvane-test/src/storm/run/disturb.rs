@@ -16,12 +16,12 @@ use crate::storm::{
 };
 
 /// How long the operator must be silent before what a watch has held back is let go.
-const LAG: Duration = Duration::from_millis(400);
+pub(super) const LAG: Duration = Duration::from_millis(400);
 /// An operator that spins on a stale view is never silent.
 const LONGEST_LAG: Duration = Duration::from_millis(1500);
 
 impl Player<'_> {
-    fn sort(&self) -> Sort {
+    pub(super) fn sort(&self) -> Sort {
         if self.fault.strikes_in(self.step) { self.fault.sort } else { Sort::None }
     }
 
@@ -40,6 +40,7 @@ impl Player<'_> {
                 scene.strike("the operator is down");
             }
             Sort::WatchLag | Sort::WatchSkip | Sort::WatchGone => self.hold(),
+            Sort::Foreground if self.is_foreground_deletion() => self.freeze_operator(),
             _ => {}
         }
     }
@@ -58,6 +59,9 @@ impl Player<'_> {
         if self.sort() == Sort::Outage {
             // Time for Kubernetes to do its part, such as to collect garbage.
             sleep(LAG).await;
+        }
+        if self.is_foreground_deletion() {
+            self.let_garbage_collector_go_first().await?;
         }
         if self.scene.weather.borrow().held.is_none() {
             return Ok(true);
@@ -133,6 +137,8 @@ impl Player<'_> {
                 scene.kill();
             }
             Sort::ChildDeleted | Sort::ChildEdited => self.by_hand().await?,
+            Sort::Restore => self.restore().await?,
+            Sort::Orphan => self.orphan().await?,
             _ => return Ok(()),
         }
         self.settle().await

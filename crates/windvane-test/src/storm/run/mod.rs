@@ -1,6 +1,9 @@
 //! One playing of the scenario, with one fault or none.
 
 mod disturb;
+mod foreground;
+mod orphan;
+mod restore;
 mod settle;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
@@ -8,7 +11,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use http::Method;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
-use windvane::{Error, Result};
+use windvane::{Error, Result, kube::api::PropagationPolicy};
 
 use super::{
     Moment, Oracle,
@@ -20,7 +23,7 @@ use super::{
     scene::Scene,
     stage::{MERGE, Stage},
     subject::panic_in,
-    world::{Entry, Origin},
+    world::{Entry, Origin, World},
 };
 
 const POLL: Duration = Duration::from_millis(20);
@@ -149,8 +152,8 @@ impl Player<'_> {
                 self.settle().await?;
                 self.disturb_afterwards().await?;
             }
+            let snapshot = self.snapshot();
             let state = self.scene.state();
-            let snapshot = Snapshot { namespace: self.scene.namespace.clone(), world: state.world.clone() };
             self.played.push(Played {
                 snapshot,
                 writes: state.writes,
@@ -180,7 +183,12 @@ impl Player<'_> {
             self.revisions.push(self.revision().await?);
         }
         scene.note("user", format_args!("step {}: {}", self.step + 1, step.action), None);
-        let revision = stage.act(&step.action, &scene.namespace).await.map_err(|error| {
+        let policy = if self.is_foreground_deletion() {
+            PropagationPolicy::Foreground
+        } else {
+            PropagationPolicy::Background
+        };
+        let revision = stage.act_with(&step.action, &scene.namespace, policy).await.map_err(|error| {
             let refusal = error.context(format_args!("step {} is refused", self.step + 1));
             if self.baseline.is_some() {
                 Stop::Found(Finding::new(Oracle::EndState, refusal))
@@ -194,6 +202,44 @@ impl Player<'_> {
         }
         scene.state().stir();
         Ok(())
+    }
+
+    fn snapshot(&self) -> Snapshot {
+        Snapshot { namespace: self.scene.namespace.clone(), world: self.scene.state().world.clone() }
+    }
+
+    /// Waits until storm's own watches show something, and does not start the operator if it is down.
+    /// Returns whether they showed it within the patience.
+    async fn wait_for_world(&self, holds: impl Fn(&World) -> bool) -> bool {
+        let deadline = Instant::now() + self.stage.patience();
+        while !holds(&self.scene.state().world) {
+            if Instant::now() > deadline {
+                return false;
+            }
+            sleep(POLL).await;
+        }
+        true
+    }
+
+    /// Waits until storm's own watches have brought every object that storm has re-created.
+    async fn wait_for_replacements(&self) -> Flow {
+        let is_current = |entry: &Entry| !(entry.is_being_replaced || entry.is_not_restored && entry.exists);
+        if !self.wait_for_world(|world| world.entries.values().all(is_current)).await {
+            return Err(
+                Error::failed("storm's watches do not show the objects that it has re-created").into()
+            );
+        }
+        self.scene.state().stir();
+        Ok(())
+    }
+
+    /// Kills the operator, and waits until the requests that it had sent have been answered.
+    async fn stop_operator(&self) {
+        self.scene.kill();
+        let deadline = Instant::now() + self.stage.patience();
+        while self.scene.state().in_flight > 0 && Instant::now() < deadline {
+            sleep(POLL).await;
+        }
     }
 
     async fn revision(&self) -> Result<String> {

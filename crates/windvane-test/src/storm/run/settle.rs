@@ -6,7 +6,7 @@ use tokio::time::{Instant, sleep, timeout};
 use windvane::{Error, Result};
 
 use super::{Flow, POLL, Player, QUIET, Stop};
-use crate::storm::{Oracle, Settled, oracle::Finding, picture::Snapshot};
+use crate::storm::{Oracle, Settled, oracle::Finding};
 
 /// In the baseline, which has nothing else to go by, and at the end of a run.
 const LONG_QUIET: Duration = Duration::from_millis(900);
@@ -19,7 +19,7 @@ const CHECK_EVERY: Duration = Duration::from_millis(250);
 
 impl Player<'_> {
     /// Mends what is due to be mended, and returns how long all has been silent.
-    async fn tick(&self) -> Flow<Duration> {
+    pub(super) async fn tick(&self) -> Flow<Duration> {
         let scene = self.scene;
         sleep(POLL).await;
         if let Some(ending) = scene.ending() {
@@ -119,15 +119,13 @@ impl Player<'_> {
     /// What is not yet right. What can no longer come right ends the run.
     async fn judge(&self) -> Flow<Option<Finding>> {
         let (scene, stage) = (self.scene, self.stage);
-        let snapshot = Snapshot { namespace: scene.namespace.clone(), world: scene.state().world.clone() };
+        let snapshot = self.snapshot();
         if let Some(baseline) = self.baseline {
             let picture = baseline.naming.picture(&snapshot);
-            if let Some(finding) = baseline.compare(self.step, &picture) {
+            if let Some(finding) = baseline.compare(self.step, &picture, self.fault) {
                 return Ok(Some(finding));
             }
-            if let Some(finding) =
-                baseline.churn(self.step, &picture, &self.fault.child(), self.edits_by_hand)
-            {
+            if let Some(finding) = baseline.churn(self.step, &picture, self.fault, self.edits_by_hand) {
                 return Err(Stop::Found(finding));
             }
         }
