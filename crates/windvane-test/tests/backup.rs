@@ -102,7 +102,7 @@ async fn the_orphan_policy_leaves_the_child() {
 }
 
 #[tokio::test]
-async fn a_volume_keeps_its_data_and_its_reclaim_policy() {
+async fn a_volume_keeps_its_data_and_can_still_be_grown_and_deleted() {
     let Some(cluster) = TestCluster::with_nodes().await else { return };
     let spec = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "64Mi"}}});
     apply::<PersistentVolumeClaim>(&cluster, json!({"metadata": {"name": "data"}, "spec": spec})).await;
@@ -125,7 +125,10 @@ async fn a_volume_keeps_its_data_and_its_reclaim_policy() {
     cluster.back_up().and_restore().await;
     assert_eq!(starts().await, "2\n");
 
-    let pvc = cluster.get::<PersistentVolumeClaim>("data").await.unwrap();
+    let larger = json!({"spec": {"resources": {"requests": {"storage": "512Mi"}}}});
+    cluster.patch::<PersistentVolumeClaim>("data", larger).await;
+    let has_grown = |pvc: &PersistentVolumeClaim| json!(pvc)["status"]["capacity"]["storage"] == "512Mi";
+    let pvc = cluster.until("data", has_grown).await;
     cluster.delete::<Pod>("writer").await;
     cluster.delete::<PersistentVolumeClaim>("data").await;
     cluster.gone::<PersistentVolume>(pvc.spec.unwrap().volume_name.unwrap()).await;

@@ -83,10 +83,14 @@ async fn serve(
     let (annotations, state) = (claim.annotations(), json!(claim));
     let is_ours =
         annotations.get("volume.kubernetes.io/storage-provisioner").is_some_and(|by| by == PROVISIONER);
-    let Some(node) = annotations.get("volume.kubernetes.io/selected-node").filter(|_| is_ours) else {
-        return Ok(());
-    };
     let spec = &state["spec"];
+    // A PVC that was restored from a backup has another UID than its volume's name has, and no annotations.
+    let name = spec["volumeName"]
+        .as_str()
+        .map_or_else(|| format!("pvc-{}", claim.uid().unwrap_or_default()), str::to_owned);
+    let volume = volumes.iter().find(|volume| volume.name_any() == name);
+    let selected = annotations.get("volume.kubernetes.io/selected-node").filter(|_| is_ours);
+    let Some(node) = volume.map_or(selected, node_of) else { return Ok(()) };
     let modes = spec["accessModes"].as_array().into_iter().flatten();
     if spec["volumeMode"] == "Block"
         || !spec["dataSourceRef"].is_null()
@@ -99,8 +103,6 @@ async fn serve(
         .and_then(bytes)
         .ok_or("the size is out of range")?
         .max(MIN_SIZE);
-    let name = format!("pvc-{}", claim.uid().unwrap_or_default());
-    let volume = volumes.iter().find(|volume| volume.name_any() == name);
     let has = |capacity: &serde_json::Value| capacity["storage"].as_str().and_then(bytes) >= Some(size);
     let capacity = json!({"storage": Quantity(format!("{}Ki", size.div_ceil(1024)))});
     let api = Api::<PersistentVolume>::all(client.clone());
@@ -140,6 +142,13 @@ async fn serve(
         _ => {}
     }
     Ok(())
+}
+
+/// The node that has the disk of a volume, if this provisioner has made it.
+fn node_of(volume: &PersistentVolume) -> Option<&String> {
+    volume.annotations().get("pv.kubernetes.io/provisioned-by").filter(|by| *by == PROVISIONER)?;
+    let terms = &volume.spec.as_ref()?.node_affinity.as_ref()?.required.as_ref()?.node_selector_terms;
+    terms.first()?.match_expressions.as_ref()?.first()?.values.as_ref()?.first()
 }
 
 /// One event for each claim, where `kubectl describe` shows it.
