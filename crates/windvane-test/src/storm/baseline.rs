@@ -29,6 +29,9 @@ const DECLARED: [(&str, &str, &[&str], &str); 3] = [
     ),
 ];
 
+/// The SDK notes a parent's history in annotations that begin so. A parent that is applied anew has none.
+const HISTORY_ANNOTATIONS: [&str; 2] = ["ran-once.windvane.dev/", "adopted.windvane.dev/"];
+
 pub(super) struct Baseline {
     pub steps: Vec<Expectation>,
     pub naming: Naming,
@@ -135,6 +138,10 @@ impl Baseline {
             exemption.covers(label) && (exemption.from.is_empty() || exemption.names(fault))
         };
         let within = |field: &String| format!("{}.", path.join(".")).starts_with(&format!("{field}."));
+        let is_history = |name: &String| HISTORY_ANNOTATIONS.iter().any(|prefix| name.starts_with(prefix));
+        if fault.sort == Sort::Orphan && path.last().is_some_and(is_history) {
+            return true;
+        }
         self.chance.get(label).is_some_and(|paths| paths.iter().any(|chancy| path.starts_with(chancy)))
             || self
                 .exemptions
