@@ -12,8 +12,7 @@ use crate::status::JsonMap;
 
 /// Rewrites `entries`, and returns whether anything moved. `causes` are paths like `spec.ports[1].name`.
 pub(crate) fn fold(entries: &mut Vec<Value>, manager: &str, damage: &[Damage], causes: &[&str]) -> bool {
-    let is_ours = |entry: &Value| entry["manager"] == manager && entry["operation"] == "Apply";
-    let Some(ours) = entries.iter().position(|entry| is_ours(entry) && entry["subresource"].is_null()) else {
+    let Some(ours) = entries.iter().position(|entry| is_applied_by(entry, manager)) else {
         return false;
     };
     let mut moved = false;
@@ -33,6 +32,11 @@ pub(crate) fn fold(entries: &mut Vec<Value>, manager: &str, damage: &[Damage], c
     }
     entries.retain(|entry| entry["fieldsV1"] != json!({}));
     moved
+}
+
+/// Whether it is the entry of what `manager` has applied to the object itself.
+pub(super) fn is_applied_by(entry: &Value, manager: &str) -> bool {
+    entry["manager"] == manager && entry["operation"] == "Apply" && entry["subresource"].is_null()
 }
 
 /// The narrowest part of the object that holds both some damage and what the server complains of.

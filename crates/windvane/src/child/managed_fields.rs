@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::{
     PARENT_ANNOTATION,
     drift::{follow, is_contested},
-    fold::take,
+    fold::{is_applied_by, take},
 };
 
 /// Owns `spec.replicas` from the moment that the reconciler stops setting it until something scales the child.
@@ -94,7 +94,10 @@ impl<'a> ManagedFields<'a> {
     /// Names the managers that have set a field to another value than `wanted` has. A manager that only removes or
     /// adds fields cannot be told by that, so failing those, this names the last one that has written.
     pub fn rivals(&self, wanted: &Value, live: &Value) -> Vec<&str> {
-        let others = self.entries.iter().filter(|entry| entry["manager"] != self.manager);
+        let others = self
+            .entries
+            .iter()
+            .filter(|entry| entry["manager"] != self.manager && !is_edit(entry, self.manager));
         let others = others.filter(|entry| entry["subresource"] != "status");
         let mut rivals =
             Vec::from_iter(others.clone().filter(|entry| is_contested(wanted, live, &entry["fieldsV1"])));
@@ -108,13 +111,11 @@ impl<'a> ManagedFields<'a> {
         self.entries.iter().find(|entry| is_applied_by(entry, self.manager)).map(|entry| &entry["fieldsV1"])
     }
 
-    /// The other entries for the object itself. The fields that parents set with `cx.edit` are not among them.
+    /// The other entries for the object itself.
     fn others_mut(&mut self) -> impl Iterator<Item = &mut Value> {
         let manager = self.manager;
         self.entries.iter_mut().filter(move |entry| {
-            let suffix = entry["manager"].as_str().and_then(|name| name.strip_prefix(manager));
-            let is_edit = suffix.is_some_and(|suffix| suffix.starts_with('/'));
-            entry["subresource"].is_null() && !is_applied_by(entry, manager) && !is_edit
+            entry["subresource"].is_null() && !is_applied_by(entry, manager) && !is_edit(entry, manager)
         })
     }
 
@@ -155,8 +156,10 @@ pub(crate) fn dropped(wanted: &Value, owned: &Value) -> Vec<Path> {
     found
 }
 
-fn is_applied_by(entry: &Value, manager: &str) -> bool {
-    entry["manager"] == manager && entry["operation"] == "Apply" && entry["subresource"].is_null()
+/// Whether it is the entry of one of this operator's parents that has set fields with `cx.edit`.
+fn is_edit(entry: &Value, manager: &str) -> bool {
+    let suffix = entry["manager"].as_str().and_then(|name| name.strip_prefix(manager));
+    suffix.is_some_and(|suffix| suffix.starts_with('/'))
 }
 
 fn node<'a>(fields: &'a Value, path: &[&str]) -> Option<&'a Value> {

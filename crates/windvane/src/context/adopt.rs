@@ -1,12 +1,12 @@
 //! Adopts children that the parent has not applied: those of an earlier parent of the same name, restored ones, and
 //! those of the operator that this one replaces.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use kube::core::ObjectMeta;
 use serde_json::{Value, json};
 
-use super::Site;
+use super::{Site, contention::Repair};
 use crate::{
     Error, Key, Kind, Result,
     cache::Stored,
@@ -38,7 +38,12 @@ impl Site {
                 if self.lineage.bond(child) == Bond::Cleanup {
                     self.pass.guard_deletion().await?;
                 }
-                self.correct_metadata(&kind, child).await?;
+                let Some(metadata) = self.lineage.corrections(child) else { continue };
+                let repair = Repair { kind: &kind, key: &child.key, desired: &json!({"metadata": metadata}) };
+                if !self.defers(repair).await? {
+                    self.correct_metadata(&kind, child, metadata).await?;
+                    self.count_repair(repair);
+                }
             }
         }
         Ok(())
@@ -48,9 +53,8 @@ impl Site {
         self.pass.wake_after(RETRY);
     }
 
-    /// Makes the child's owner references, and the annotation that tells it from a copy, be as they should.
-    pub(super) async fn correct_metadata(&self, kind: &Kind, child: &Arc<Stored>) -> Result<()> {
-        let Some(metadata) = self.lineage.corrections(child) else { return Ok(()) };
+    /// Writes the [corrections](crate::child::Lineage::corrections) of a child.
+    pub(super) async fn correct_metadata(&self, kind: &Kind, child: &Stored, metadata: Value) -> Result<()> {
         if metadata["ownerReferences"].is_array() {
             // The garbage collector removes the owner reference for `--cascade=orphan`, and we may hear of that before
             // we hear that the parent is being deleted.

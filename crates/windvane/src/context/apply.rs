@@ -8,7 +8,7 @@ use kube::{api::PropagationPolicy, core::Status};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::{Context, Site, read::Purpose};
+use super::{Context, Site, contention::Repair, read::Purpose};
 use crate::{
     Error, Key, Kind, Object, Result,
     access::Owns,
@@ -80,8 +80,6 @@ pub(super) struct Wish {
     pub exclusive: Vec<Vec<String>>,
     /// If set, the body was made from this state of the child, and must not be applied to another.
     pub based_on: Option<Option<Version>>,
-    /// A hash of all that is wanted, set when the apply begins.
-    pub fingerprint: u64,
 }
 
 impl<'a, K> Apply<'a, K> {
@@ -174,7 +172,6 @@ impl Site {
             replace: None,
             exclusive: Vec::new(),
             based_on: None,
-            fingerprint: 0,
         })
     }
 
@@ -210,7 +207,6 @@ impl Site {
             self.settle();
             return Ok(child);
         }
-        wish.fingerprint = fingerprint;
         wish.body = self.lineage.stamp(&wish.kind, &wish.key, wish.body, bond, wish.once);
         for _ in 0..ATTEMPTS {
             let mut attempt = match live {
@@ -223,14 +219,15 @@ impl Site {
                 && let Some(mut patch) = drift::strays(&wish.body, &child.decode()?, &wish.exclusive)
             {
                 patch["metadata"]["resourceVersion"] = json!(child.version.to_string());
-                attempt = match self.must_back_off(&wish, child).await? {
+                attempt = match self.must_back_off(&wish).await? {
                     true => Attempt::Deferred(child.clone()),
-                    false => self.mend(&wish, &patch).await.inspect(|_| self.count_repair(&wish))?,
+                    false => self.mend(&wish, &patch).await.inspect(|_| self.count_repair(wish.repair()))?,
                 };
             }
             match attempt {
                 Attempt::Done(child) => {
-                    if !child.deleting {
+                    // A run-once child that exists is left as it is, and so may not be as wanted.
+                    if !child.deleting && !wish.once {
                         let _ = child.fulfils.set(fingerprint);
                     }
                     self.settle();
@@ -282,10 +279,10 @@ impl Site {
         if !wish.once
             && let Some(owners) = self.lineage.without_unwanted_owners(&live, &wish.body)
         {
-            if self.must_back_off(wish, &live).await? {
+            if self.must_back_off(wish).await? {
                 return Ok(Attempt::Deferred(live));
             }
-            self.count_repair(wish);
+            self.count_repair(wish.repair());
             let patch =
                 json!({"metadata": {"resourceVersion": live.version.to_string(), "ownerReferences": owners}});
             return self.mend(wish, &patch).await;
@@ -293,7 +290,7 @@ impl Site {
         if wish.once || Marks::of(&live).records(&wish.body) && self.damage(wish, &live)?.is_empty() {
             return Ok(Attempt::Done(live));
         }
-        if self.must_back_off(wish, &live).await? {
+        if self.must_back_off(wish).await? {
             return Ok(Attempt::Deferred(live));
         }
         if let Some(patch) = self.field_ownership_patch(wish, &live).await? {
@@ -310,13 +307,22 @@ impl Site {
         match self.write(key, call).await? {
             Ok(child) => {
                 if child.version != live.version {
-                    self.count_repair(wish);
+                    self.count_repair(wish.repair());
                 }
                 Ok(Attempt::Done(child))
             }
             Err(fault) if fault.code() == Some(409) => self.look_again(wish).await,
             Err(Fault::Refused(status)) if status.code == 422 => self.overcome(wish, &live, status).await,
             Err(fault) => Err(wish.refused(fault)),
+        }
+    }
+
+    /// Whether the child is to be left as it is for now, because another controller keeps changing it.
+    async fn must_back_off(&self, wish: &Wish) -> Result<bool> {
+        match wish.based_on {
+            // The author relies on a compare-and-swap having been written.
+            Some(_) => self.repair_pause(wish.repair()).await?.map_or(Ok(false), Err),
+            None => self.defers(wish.repair()).await,
         }
     }
 
@@ -402,7 +408,11 @@ impl Site {
 }
 
 impl Wish {
-    pub fn stale(&self) -> Error {
+    fn repair(&self) -> Repair<'_> {
+        Repair { kind: &self.kind, key: &self.key, desired: &self.body }
+    }
+
+    fn stale(&self) -> Error {
         Error::stale(format_args!("{} {}", self.kind, self.key))
     }
 

@@ -43,8 +43,11 @@ impl Site {
     /// even if somebody removes the finalizer by hand.
     pub async fn release_children(&self) -> Result<()> {
         for (kind, child) in self.all_children(true).await? {
-            if !child.deleting && self.lineage.made(&child) {
-                self.correct_metadata(&kind, &child).await?;
+            if !child.deleting
+                && self.lineage.made(&child)
+                && let Some(metadata) = self.lineage.corrections(&child)
+            {
+                self.correct_metadata(&kind, &child, metadata).await?;
             }
         }
         Ok(())

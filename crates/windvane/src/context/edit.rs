@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::{Context, Site, read::absent};
+use super::{Context, Site, contention::Repair, read::absent};
 use crate::{
     Error, Key, Kind, Object, Result, access::Edits, cache::Stored, child::drift, cluster::Call,
     status::drop_nulls,
@@ -141,6 +141,11 @@ impl Site {
                 );
                 return Err(Error::invalid(message).with_reason("Conflict"));
             }
+            let desired = body.clone();
+            let repair = Repair { kind, key: &key, desired: &desired };
+            if let Some(wait) = self.repair_pause(repair).await? {
+                return Err(wait);
+            }
             body["apiVersion"] = json!(kind.resource().api_version);
             body["kind"] = json!(kind.resource().kind);
             // The UID keeps the apply from creating the object if it has just been deleted.
@@ -150,7 +155,12 @@ impl Site {
                 body["metadata"][name] = json!(value);
             }
             let fault = match self.write(&key, Call::apply(kind, &key, &manager, &body)).await? {
-                Ok(edited) => return Ok(Some(edited)),
+                Ok(edited) => {
+                    if edited.version != live.version {
+                        self.count_repair(repair);
+                    }
+                    return Ok(Some(edited));
+                }
                 Err(fault) => fault,
             };
             // Which refusal a lost race gets depends on the race, so look for the race itself.

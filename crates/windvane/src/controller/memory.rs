@@ -18,7 +18,7 @@ pub(crate) struct Memory {
     pub has_adopted: bool,
     /// The deletion policy that was last logged.
     pub(super) deletion_policy: Option<PropagationPolicy>,
-    /// The children that were updated recently.
+    /// The objects that were updated recently.
     pub repairs: HashMap<(Kind, Key), Repairs>,
 }
 

@@ -71,7 +71,7 @@ pub(crate) struct Ledger {
     /// Whether `cleanup` has asked to delete a child that the orphan policy keeps.
     pub has_spared_child: bool,
     /// What to report about a child that was not repaired, because another controller keeps changing it.
-    pub contention: Option<String>,
+    pub contention: Option<Error>,
     /// Whether the server has said that the parent is still there.
     pub is_alive: bool,
     /// Applies that have failed or not yet ended.

@@ -197,18 +197,17 @@ fn crds(operator: &Operator, reconciled: &BTreeSet<String>) -> Result<Vec<Custom
 fn on_parent(outline: &Outline, previous: &PreviousOperator) -> impl Iterator<Item = Permission> {
     let (kind, access) = (&outline.kind, &outline.access);
     let has_children = access.owned().next().is_some() || access.owns_run_time_kinds();
-    let may_have_finalizer = outline.has_cleanup || has_children && outline.may_mark_parent();
+    let may_have_finalizer = outline.may_mark_parent() || !previous.finalizers.is_empty();
     // For a cluster-scoped parent these are in the namespace `default`, where the operator has no Role.
     let beside_parent =
         |of: Kind, verbs| Permission { namespaced: kind.is_namespaced(), ..Permission::on(&of, None, verbs) };
     [
         Some(Permission::on(kind, None, &["get", "list", "watch"])),
         // For a finalizer, or a shard's claim.
-        (outline.may_mark_parent() || !previous.finalizers.is_empty())
-            .then(|| Permission::on(kind, None, &["patch"])),
+        may_have_finalizer.then(|| Permission::on(kind, None, &["patch"])),
         outline.own.map(|_| Permission::on(kind, Some("status"), &["patch"])),
         // Admission asks this of whoever sets `blockOwnerDeletion`.
-        (has_children || outline.has_cleanup).then(|| Permission::on(kind, Some("finalizers"), &["update"])),
+        (has_children || may_have_finalizer).then(|| Permission::on(kind, Some("finalizers"), &["update"])),
         Some(beside_parent(Kind::of::<Event>(), &["create", "patch"])),
         Some(beside_parent(Kind::of::<Namespace>(), &["get"])),
         may_have_finalizer

@@ -13,13 +13,17 @@ mod p5_reads;
 mod p6_limits;
 mod p7_priority;
 
+mod adoption;
 mod compile_errors;
+mod deleting;
 mod edits;
 mod foreign;
 mod kinds;
 mod leading;
 mod recovery;
 mod remote;
+mod restoring;
 mod shards;
 mod trials;
+mod two_writers;
 mod webhooks;

@@ -57,3 +57,51 @@ async fn it_applies_and_watches_there_and_follows_the_kubeconfig() {
     here.gone::<Widget>("w").await;
     assert_eq!(here.get::<ConfigMap>(child).await, None);
 }
+
+#[tokio::test]
+async fn parents_of_one_name_in_two_management_clusters_conflict_and_a_restored_one_takes_over() {
+    let lab = Lab::start(LabOptions::new(Programs::obtain(Toolset::Kubernetes).unwrap())).unwrap();
+    // The shared lab is the first management cluster, and also the second cluster of both.
+    let first = TestCluster::new().await;
+    let second = TestCluster::on(&lab).await;
+    let shared = first.namespace().to_owned();
+    second.apply(Namespace { metadata: build::metadata(&shared), ..Namespace::default() }).await;
+    let federating = script!(Federating, |widget, cx| {
+        let tenant = cx.remote::<Tenant>("tenant", "value").await?;
+        for name in &widget.spec.names {
+            tenant.apply(config_map(name, &widget.spec.mode)).await?;
+        }
+        tenant.prune().await.map(|()| Next::Done)
+    });
+    let _first = first.run(federating.clone()).await;
+    let _second = second.run(federating).also_in(&shared).await;
+    let parent = Key::from((&shared, "w"));
+    let create = async |cluster: &TestCluster, mode: &str, names: &[&str]| {
+        let mut secret = build::secret("tenant", [("value", std::fs::read(first.kubeconfig()).unwrap())]);
+        secret.metadata.namespace = Some(shared.clone());
+        cluster.apply(secret).await;
+        let metadata = json!({"name": "w", "namespace": shared});
+        cluster
+            .try_apply::<Widget>(&json!({"metadata": metadata, "spec": {"mode": mode, "names": names}}))
+            .await
+            .unwrap();
+    };
+    create(&first, "first", &["both", "only-first"]).await;
+    let original = first.ready::<Widget>("w").await;
+    let children = first.list::<ConfigMap>().await;
+
+    create(&second, "second", &[]).await;
+    second.ready::<Widget>(parent.clone()).await;
+    create(&second, "second", &["both"]).await;
+    let message = second.condition::<Widget>(parent.clone(), "Stalled", "Conflict").await;
+    assert!(message.contains("another management cluster"), "{message}");
+    assert_eq!(first.list::<ConfigMap>().await, children);
+
+    // A parent that is restored into the second cluster has the annotations of the original.
+    second
+        .patch::<Widget>(parent.clone(), json!({"metadata": {"annotations": original.annotations()}}))
+        .await;
+    second.ready::<Widget>(parent).await;
+    first.condition::<Widget>("w", "Stalled", "Conflict").await;
+    assert_eq!(value(&first.exists("both").await), "second");
+}
