@@ -8,6 +8,7 @@ steps:
         metadata: {annotations: {postgres.windvane.dev/switchover: shop-1, postgres.windvane.dev/when-deleted: Delete}}
         spec: {users: {reports: [createdb]}}
   - wait: {kind: postgresql, name: shop, condition: Ready}
+  - delete: {kind: postgresql, name: shop}
 exempt:
   - {kind: ConfigMap, name: "*.ledger.*", field: data, why: it counts its changes and names copies by chance}
   - {kind: Secret, name: "reports.*", from: [child-deleted], why: a lost password is never silently made anew}

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use windvane::{Object, WritesStatus, access::Owns, k8s_openapi::api::core::v1::PodSpec, prelude::*};
 
-use crate::volume::Storage;
+use crate::volume::{self, Storage};
 
 const SIZED: &str = "VolumesSized";
 
@@ -37,6 +37,15 @@ impl<S: Copy + Ord> Holdings<S> {
             claims: claims.into_iter().filter_map(|claim| Some((seat_of(claim.labels())?, claim))).collect(),
             errands,
         })
+    }
+
+    /// Whether the PVCs' annotations say that a database was initialized on them. If their volumes turn out to be empty,
+    /// data has been lost, and a new database must not be created in its place.
+    ///
+    /// PVCs of release 0.1.0 have no annotation. They count if they are `inherited` from an earlier parent.
+    pub fn were_initialized(&self, inherited: bool) -> bool {
+        let mut pvcs = self.claims.values().filter(|pvc| !pvc.is_deleted());
+        pvcs.any(|pvc| volume::is_initialized(pvc).unwrap_or(inherited && volume::may_have_data(pvc)))
     }
 
     /// Gives each seat its pod and, with `storage`, its claim. Volumes that cannot have the size that is asked for show

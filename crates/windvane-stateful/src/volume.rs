@@ -2,6 +2,15 @@
 
 use windvane::{access::Owns, prelude::*};
 
+/// On a member's PVC: `"true"` once the PVC has had a volume while the database was initialized, and `"false"` until
+/// then. Release 0.1.0 did not write it.
+const INITIALIZED_ANNOTATION: &str = "windvane.dev/initialized";
+
+/// The phase of a PVC that has its volume.
+pub(crate) const BOUND: &str = "Bound";
+/// The phase of a PVC whose volume is missing, or is bound to another PVC.
+pub(crate) const LOST: &str = "Lost";
+
 /// Each member's own volume.
 #[windvane::schema]
 pub struct Storage {
@@ -35,7 +44,7 @@ pub enum ClaimState {
     Unbound,
     /// The same, and it is larger than is now asked for, or of another class. Neither can be changed.
     Mistaken,
-    /// It has its volume.
+    /// It has its volume, or was restored from a backup and is waiting for it.
     Bound,
     /// It is being deleted, and lasts as long as the pod.
     Leaving,
@@ -48,8 +57,8 @@ impl ClaimState {
     pub fn of(claim: &PersistentVolumeClaim, storage: &Storage) -> Self {
         match () {
             () if claim.is_deleted() => Self::Leaving,
-            () if claim.status.iter().any(|status| status.phase.as_deref() == Some("Lost")) => Self::Lost,
-            () if is_bound(claim) => Self::Bound,
+            () if phase(claim) == Some(LOST) => Self::Lost,
+            () if may_have_data(claim) => Self::Bound,
             () if storage.is_mistaken(claim) => Self::Mistaken,
             () => Self::Unbound,
         }
@@ -66,7 +75,7 @@ impl Storage {
     pub fn no_less_than<'a>(&self, claims: impl IntoIterator<Item = &'a PersistentVolumeClaim>) -> Self {
         let sizes = claims
             .into_iter()
-            .filter(|claim| is_bound(claim))
+            .filter(|claim| may_have_data(claim))
             .filter_map(requested)
             .map(str::to_owned)
             .chain([self.size.clone()]);
@@ -130,6 +139,32 @@ fn requested(claim: &PersistentVolumeClaim) -> Option<&str> {
 
 fn is_bound(claim: &PersistentVolumeClaim) -> bool {
     claim.spec.iter().any(|spec| spec.volume_name.as_ref().is_some_and(|name| !name.is_empty()))
+}
+
+pub(crate) fn phase(pvc: &PersistentVolumeClaim) -> Option<&str> {
+    pvc.status.as_ref()?.phase.as_deref()
+}
+
+/// A restored PVC is unbound until its volume has been provisioned from the backup, which can take hours. It may also
+/// have another size or StorageClass than the spec asks for. It must not be taken for a new, empty PVC.
+pub(crate) fn may_have_data(pvc: &PersistentVolumeClaim) -> bool {
+    let has_source = pvc.spec.iter().any(|spec| spec.data_source.is_some() || spec.data_source_ref.is_some());
+    is_bound(pvc) || has_source || is_initialized(pvc) == Some(true)
+}
+
+/// What the PVC's annotation says, if it has one.
+pub(crate) fn is_initialized(pvc: &PersistentVolumeClaim) -> Option<bool> {
+    pvc.annotations().get(INITIALIZED_ANNOTATION)?.parse().ok()
+}
+
+/// Annotates `wanted` with whether its volume is part of an initialized database. `existing` is the live PVC.
+pub fn mark_initialized(
+    wanted: &mut PersistentVolumeClaim,
+    existing: Option<&PersistentVolumeClaim>,
+    is_database_initialized: bool,
+) {
+    let value = is_database_initialized && existing.is_some_and(may_have_data);
+    wanted.annotations_mut().insert(INITIALIZED_ANNOTATION.into(), value.to_string());
 }
 
 /// A quantity, such as `1.5Gi`, rounded up.

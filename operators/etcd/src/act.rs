@@ -38,6 +38,10 @@ impl Actor<'_> {
             // None may rest on an old spec or status, and the epoch must be on record before the cluster grows.
             cx.checkpoint().await?;
         }
+        if matches!(step, Step::Found(..) | Step::Remove(..) | Step::DeleteVolume(_) | Step::AbandonPod(_)) {
+            // These rest on the state of the pods and PVCs. A delete alone does not read its own target again.
+            cx.confirm().await?;
+        }
         match *step {
             Step::Deliver(seat) => self.deliver(seat).await,
             Step::Found(seat, seed) => {

@@ -1,13 +1,15 @@
 //! One EtcdBackup: an errand that takes it, and later one that deletes its file.
 
 use etcd_api::{BackupPhase, EtcdBackup, EtcdCluster, Snapshot};
-use windvane::{jiff::Timestamp, prelude::*};
+use windvane::prelude::*;
 use windvane_stateful::{
     agent::Flags,
     errand::{self, Progress},
 };
 
 use crate::{
+    backup_record::BackupRecord,
+    history::History,
     objects::Objects,
     source::{Errand, Source},
 };
@@ -24,17 +26,19 @@ impl Reconciler for Backups {
     type Resource = EtcdBackup;
 
     async fn reconcile(&self, backup: &EtcdBackup, cx: &Context<Self>) -> Result<Next> {
-        let created = backup.creation_timestamp().map_or(cx.now(), |time| time.0);
-        let (namespace, stamp) = (backup.namespace().unwrap_or_default(), created.strftime("%Y%m%dT%H%M%SZ"));
-        // Another Kubernetes cluster may have the same manifests and the same bucket.
-        let (name, unique) =
-            (names::label_value(&backup.name_any()), names::digest(backup.uid().unwrap_or_default()));
-        let file = format!("{namespace}/{}/{stamp}-{name}-{}.db", backup.spec.cluster_name, &unique[..8]);
-        let (phase, file) = cx.status(|status| (status.phase, status.file.get_or_insert(file).clone()));
+        let mut record = BackupRecord::of(backup)?;
+        let file = record.status.file.get_or_insert_with(|| file_name(backup, cx)).clone();
+        if record.was_interrupted_by_restore(backup) {
+            record.status.phase = BackupPhase::Failed;
+            record.status.failure = Some(format!(
+                "it was still running when it was backed up, and was then restored; {file} exists only if it had finished"
+            ));
+        }
+        cx.status(|status| status.clone_from(&record.status));
         let source = Source { location: backup.spec.to.clone(), file };
 
-        let waiting = match phase {
-            BackupPhase::Running => self.take(backup, &source, created, cx).await?,
+        let waiting = match record.status.phase {
+            BackupPhase::Running => self.take(backup, &source, &record, cx).await?,
             BackupPhase::Succeeded | BackupPhase::Failed if backup.spec.expired => {
                 self.discard(backup, &source, cx).await?
             }
@@ -43,12 +47,9 @@ impl Reconciler for Backups {
         if let Some(waiting) = waiting {
             return Ok(waiting);
         }
-        let pods = cx.children::<Pod>().await?;
-        if !pods.is_empty() {
-            // Once the pod is gone, only the status has its report.
-            cx.checkpoint().await?;
-        }
-        for pod in &pods {
+        // Once the pod is gone, only the record has its report.
+        save_status(backup, &record, cx).await?;
+        for pod in &cx.children::<Pod>().await? {
             cx.delete(pod).await?;
         }
         match cx.status(|status| (status.phase, status.failure.clone())) {
@@ -69,16 +70,17 @@ impl Backups {
         &self,
         backup: &EtcdBackup,
         source: &Source,
-        created: Timestamp,
+        record: &BackupRecord,
         cx: &Context<Self>,
     ) -> Result<Option<Next>> {
-        let progress = self.attempt(backup, source, cx).await.or_else(|error| match error {
+        let progress = self.attempt(backup, source, record, cx).await.or_else(|error| match error {
             error if error.is_invalid() => Ok(Progress::Refused(error.to_string())),
             error if error.is_outdated() => Err(error),
             // Such as a pod that a quota refuses. It must run into the timeout, or its schedule would wait for ever.
             error => Ok(Progress::Running { failures: 0, trouble: Some(error.to_string()) }),
         })?;
-        let left = i64::from(backup.spec.timeout_seconds) - cx.now().duration_since(created).as_secs();
+        let age = cx.now().duration_since(record.created_at);
+        let left = i64::from(backup.spec.timeout_seconds) - age.as_secs();
         let failure = match progress {
             Progress::Done(snapshot) => {
                 cx.status(|status| {
@@ -103,6 +105,7 @@ impl Backups {
         &self,
         backup: &EtcdBackup,
         source: &Source,
+        record: &BackupRecord,
         cx: &Context<Self>,
     ) -> Result<Progress<Snapshot>> {
         if let Some(pod) = cx.children::<Pod>().await?.pop() {
@@ -114,8 +117,9 @@ impl Backups {
         if cluster.status.iter().all(|status| status.ready_replicas == 0) {
             return Err(Error::waiting(format_args!("EtcdCluster {name} has no quorum")));
         }
-        cx.status(|status| status.cluster_uid = cluster.uid());
-        cx.checkpoint().await?;
+        let cluster_uid = History::read(&cluster)?.map(|history| history.cluster_uid).or(cluster.uid());
+        cx.status(|status| status.cluster_uid = cluster_uid);
+        save_status(backup, record, cx).await?;
         let objects = Objects { cluster: &cluster, flags: &self.flags };
         let (secret, settings) = (Some(objects.name("binding")), cluster.spec.pods.as_ref());
         errand::run(
@@ -150,4 +154,19 @@ impl Backups {
         }
         Ok(None)
     }
+}
+
+fn file_name(backup: &EtcdBackup, cx: &Context<Backups>) -> String {
+    let namespace = backup.namespace().unwrap_or_default();
+    let created = backup.creation_timestamp().map_or(cx.now(), |time| time.0).strftime("%Y%m%dT%H%M%SZ");
+    let name = names::label_value(&backup.name_any());
+    // Another Kubernetes cluster may have the same manifests and the same bucket.
+    let unique = names::digest(backup.uid().unwrap_or_default());
+    format!("{namespace}/{}/{created}-{name}-{}.db", backup.spec.cluster_name, &unique[..8])
+}
+
+/// Copies the status, as this reconcile has left it so far, to the backup's record.
+async fn save_status(backup: &EtcdBackup, record: &BackupRecord, cx: &Context<Backups>) -> Result<()> {
+    let status = cx.status(|status| status.clone());
+    BackupRecord { uid: record.uid.clone(), created_at: record.created_at, status }.save(cx, backup).await
 }

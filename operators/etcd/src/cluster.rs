@@ -2,12 +2,13 @@
 
 use etcd_api::EtcdCluster;
 use windvane::prelude::*;
-use windvane_stateful::{agent::Flags, pods};
+use windvane_stateful::{agent::Flags, inventory::Inventory, pods, volume};
 
 use crate::{
     act::Actor,
     agent::protocol::CLIENT_PORT,
     heritage::Heritage,
+    history::History,
     objects::{Objects, seat_of},
     observe::{Holdings, observe},
     plan::{self, Awaited, Step, Wish},
@@ -39,9 +40,15 @@ impl Reconciler for Clusters {
     async fn reconcile(&self, cluster: &EtcdCluster, cx: &Context<Self>) -> Result<Next> {
         let (spec, objects) = (&cluster.spec, &Objects { cluster, flags: &self.flags });
         let held = &Holdings::read(cx, seat_of).await?;
-        let heritage = Heritage::of(cluster, held)?;
+        let history = History::read(cluster)?;
+        if let Some(history) = &history {
+            history.restore_status(cx);
+        }
+        let inventory = Inventory::of(held.claims.values());
+        inventory.check_restored(cluster)?;
+        let heritage = Heritage::of(cluster, held, history.as_ref())?;
         let is_new = cx.status(|status| status.epoch == 0);
-        // Inherited volumes have had their restore, unless they turn out to be empty.
+        // Inherited volumes have had their restore, unless the cluster never formed on them.
         let mut source = match spec.restore.as_ref().filter(|_| is_new && !heritage.is_inherited) {
             Some(restore) => Some(Source::to_restore(cx, restore, heritage.version).await?),
             None => None,
@@ -52,7 +59,12 @@ impl Reconciler for Clusters {
 
         let endpoint = |seat| format!("https://{}:{CLIENT_PORT}", objects.member_host(seat));
         let endpoints = (0..spec.replicas).map(endpoint).collect();
-        let identities = security::provide(cx, objects, !held.claims.is_empty(), endpoints).await?;
+        let identities =
+            security::provide(cx, objects, !is_new || !held.claims.is_empty(), endpoints).await?;
+        if is_new && held.were_initialized(heritage.is_inherited) {
+            // The members will report the real epoch. If their volumes are empty, this rules out a new bootstrap.
+            cx.status(|status| status.epoch = 1);
+        }
         for service in objects.services() {
             cx.apply(service).await?;
         }
@@ -60,8 +72,9 @@ impl Reconciler for Clusters {
         let seen = &observe(cx, objects, held, &identities, &heritage).await?;
         let reporter = Reporter { cx, objects, held, seen };
         reporter.status(heritage.is_inherited);
+        let has_formed = cx.status(|status| status.epoch > 0);
         if seen.view.roster.is_none() && seen.view.epoch > 0 && spec.recover_lost_quorum {
-            source = Source::last_backup(cx, cluster).await?;
+            source = Source::last_backup(cx, &heritage.cluster_uid).await?;
         }
         let is_blank = seen.view.epoch == 0 && seen.view.places.values().all(plan::Place::is_gone);
         if let Some(restore) = spec.restore.as_ref().filter(|_| is_blank && source.is_none()) {
@@ -75,11 +88,20 @@ impl Reconciler for Clusters {
         };
 
         // A pod or a claim that is refused, as by a quota, must not keep the others from being healed.
-        let claim = |seat| objects.claim(seat, heritage.annotations.clone());
+        let claim = |seat| {
+            let mut pvc = objects.claim(seat, heritage.annotations.clone());
+            volume::mark_initialized(&mut pvc, held.claims.get(&seat), has_formed);
+            pvc
+        };
         let pod = |seat| objects.pod(seat, &heritage, held.claims.get(&seat));
         let seated = held.provide(cx, plan::seats(&wish, &seen.view), Some(&spec.storage), claim, pod).await;
         let budget = cx.apply(objects.budget(cx.status(|status| status.replicas))).await.map(drop);
-        let provided = match seated.and(budget) {
+        let mut recorded = Ok(());
+        if has_formed {
+            recorded = History::record(cx, cluster, &heritage.cluster_uid).await;
+            recorded = recorded.and(inventory.record(cx, cluster).await);
+        }
+        let provided = match seated.and(budget).and(recorded) {
             // A claim that is in the way may be about to be handed over, with a cluster on it.
             Err(error) if error.reason() == "Conflict" && seen.view.epoch == 0 => return Err(error),
             provided => provided,

@@ -15,9 +15,11 @@
 mod act;
 mod agent;
 mod backup;
+mod backup_record;
 mod client;
 mod cluster;
 mod heritage;
+mod history;
 mod objects;
 mod observe;
 mod plan;

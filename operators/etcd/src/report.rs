@@ -1,6 +1,7 @@
 //! Telling the user: the status, events, and words for each step.
 
-use etcd_api::{MemberState, MemberStatus};
+use etcd_api::{MemberState, MemberStatus, Origin};
+use windvane::kube::ResourceExt;
 use windvane_stateful::pods::PodReading;
 
 use crate::{
@@ -45,9 +46,11 @@ impl Reporter<'_> {
         let reports = view.places.values().filter_map(|place| place.report.as_ref());
         let origin =
             reports.filter(|report| report.epoch == view.epoch).find_map(|report| report.origin.clone());
-        if let Some(origin) =
-            origin.as_ref().filter(|_| recorded < view.epoch && (recorded > 0 || !is_inherited))
-        {
+        // Inherited volumes also report what happened under an earlier EtcdCluster. The revision at which a cluster
+        // resumes is the time in microseconds.
+        let created = objects.cluster.creation_timestamp().map_or(0, |time| time.0.as_microsecond());
+        let is_news = |origin: &&Origin| !is_inherited || origin.resumed_revision >= created;
+        if let Some(origin) = origin.as_ref().filter(|_| recorded < view.epoch).filter(is_news) {
             let note = format!(
                 "from {}, at revision {}; it goes on from {}",
                 origin.from, origin.revision, origin.resumed_revision

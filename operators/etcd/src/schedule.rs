@@ -3,11 +3,26 @@
 use std::collections::BTreeMap;
 
 use etcd_api::{BackupPhase, EtcdBackup, EtcdBackupSchedule, EtcdBackupSpec};
+use serde::{Deserialize, Serialize};
 use windvane::{jiff::Timestamp, k8s_openapi::apimachinery::pkg::apis::meta::v1::Time, prelude::*};
-use windvane_stateful::schedule::{self, Times};
+use windvane_stateful::{
+    annotations,
+    schedule::{self, Times},
+};
+
+use crate::backup_record::BackupRecord;
 
 /// Those that have failed are kept for their messages.
 const KEEP_FAILED: usize = 3;
+
+const LAST_RUN_ANNOTATION: &str = "etcd.windvane.dev/last-run";
+
+/// Lets a restored schedule make up a backup that it has missed, and not repeat one that it has made.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct LastRun {
+    scheduled_for: Timestamp,
+}
 
 pub struct Schedules;
 
@@ -21,13 +36,18 @@ impl Reconciler for Schedules {
         let mut backups = cx.children::<EtcdBackup>().await?;
         // An earlier schedule of this name may have been for another cluster.
         backups.retain(|backup| backup.spec.cluster_name == spec.cluster_name);
+        // A backup whose record is unreadable says so itself, and is neither counted nor expired.
+        backups.retain(|backup| BackupRecord::of(backup).is_ok());
         let in_phase = |phase| {
             let all = backups.iter().filter(move |backup| phase_of(backup) == phase && !backup.spec.expired);
             all.map(|backup| (time_of(backup), backup))
         };
+        let last_run = annotations::read::<LastRun>(plan, LAST_RUN_ANNOTATION)?;
         let success = in_phase(BackupPhase::Succeeded).map(|(time, _)| time).max();
         let last = cx.status(|status| {
             status.last_success_time = success.map(Time).or(status.last_success_time.take());
+            let recorded = last_run.map(|run| Time(run.scheduled_for));
+            status.last_schedule_time = status.last_schedule_time.take().max(recorded);
             status.last_schedule_time.clone().or(plan.creation_timestamp())
         });
 
@@ -49,14 +69,15 @@ impl Reconciler for Schedules {
             }
             cx.status(|status| status.last_schedule_time = Some(Time(due)));
         }
+        if let Some(Time(scheduled_for)) = cx.status(|status| status.last_schedule_time.clone()) {
+            annotations::write(cx, plan, LAST_RUN_ANNOTATION, &LastRun { scheduled_for }).await?;
+        }
 
         // An empty successor of a lost cluster must not push that one's backups out.
         let mut by_cluster = BTreeMap::<_, Vec<_>>::new();
         for (time, backup) in in_phase(BackupPhase::Succeeded) {
-            by_cluster
-                .entry(backup.status.as_ref().map(|status| &status.cluster_uid))
-                .or_default()
-                .push((time, backup));
+            let cluster_uid = BackupRecord::of(backup)?.status.cluster_uid;
+            by_cluster.entry(cluster_uid).or_default().push((time, backup));
         }
         // One at a time, or a store that refuses deletes would gather a failing pod for each.
         let expiring =
@@ -86,18 +107,17 @@ impl Reconciler for Schedules {
 }
 
 async fn expire(cx: &Context<Schedules>, backup: &EtcdBackup) -> Result<()> {
-    // This loses a file, so it must not rest on an old `keep`.
-    cx.checkpoint().await?;
+    // This deletes a file, so it must not rest on an old `keep`, or on a newer backup that has been deleted.
+    cx.confirm().await?;
     let spec = EtcdBackupSpec { expired: true, ..backup.spec.clone() };
     cx.apply(EtcdBackup::new(&backup.name_any(), spec)).retained().await.map(drop)
 }
 
 fn phase_of(backup: &EtcdBackup) -> BackupPhase {
-    backup.status.as_ref().map(|status| status.phase).unwrap_or_default()
+    BackupRecord::of(backup).map(|record| record.status.phase).unwrap_or_default()
 }
 
 /// When it was taken, or else when it was asked for.
 fn time_of(backup: &EtcdBackup) -> Timestamp {
-    let taken = backup.status.as_ref().and_then(|status| Some(status.snapshot.as_ref()?.taken_at.clone()));
-    taken.or(backup.creation_timestamp()).map_or(Timestamp::MAX, |time| time.0)
+    BackupRecord::of(backup).map_or(Timestamp::MAX, |record| record.time())
 }

@@ -1,6 +1,6 @@
 //! A stored snapshot, and the errands that are run on it.
 
-use etcd_api::{BackupPhase, EtcdBackup, EtcdCluster, Restore};
+use etcd_api::{BackupPhase, EtcdBackup, EtcdBackupStatus, Restore};
 use windvane::{Object, prelude::*, serde_json::json};
 use windvane_stateful::{
     agent::Flags,
@@ -8,10 +8,15 @@ use windvane_stateful::{
     store::{self, Location},
 };
 
-use crate::{agent::protocol::TLS_FOLDER, cluster::Cx, version::Version};
+use crate::{
+    agent::protocol::{ATTEMPT_FOLDER, TLS_FOLDER},
+    backup_record::BackupRecord,
+    cluster::Cx,
+    version::Version,
+};
 
 const BY_CLUSTER: Index<EtcdBackup> = Index::new("cluster", |backup| {
-    backup.status.iter().flat_map(|status| status.cluster_uid.clone()).collect()
+    BackupRecord::of(backup).into_iter().flat_map(|record| record.status.cluster_uid).collect()
 });
 
 pub struct Source {
@@ -38,31 +43,33 @@ impl Source {
             return Ok(Self { location, file });
         };
         let backup = cx.require::<EtcdBackup>(name).await?;
-        let status = backup.status.clone().unwrap_or_default();
+        let status = BackupRecord::of(&backup)?.status;
         if let Some(made_by) = status.snapshot.as_ref().and_then(|snapshot| Version::parse(&snapshot.version))
         {
             version.check_opens(made_by)?;
         }
-        Self::of(&backup).ok_or_else(|| match status.phase {
+        Self::of(&backup, &status).ok_or_else(|| match status.phase {
             BackupPhase::Running => Error::waiting(format_args!("EtcdBackup {name} has not succeeded yet")),
             _ => Error::invalid(format_args!("EtcdBackup {name} has failed or expired")),
         })
     }
 
-    /// Of this very cluster, and not of an earlier one with its name.
-    pub async fn last_backup(cx: &Cx, cluster: &EtcdCluster) -> Result<Option<Self>> {
-        let backups = cx.list(Query::all().indexed(&BY_CLUSTER, &cluster.uid().unwrap_or_default())).await?;
+    /// The latest backup of this cluster's data. An earlier cluster of the same name has another `cluster_uid`.
+    pub async fn last_backup(cx: &Cx, cluster_uid: &str) -> Result<Option<Self>> {
+        let backups = cx.list(Query::all().indexed(&BY_CLUSTER, cluster_uid)).await?;
         let dated = backups.iter().filter_map(|backup| {
-            let snapshot = backup.status.as_ref()?.snapshot.as_ref()?;
-            Some(((snapshot.taken_at.0, snapshot.revision), Self::of(backup)?))
+            let status = BackupRecord::of(backup).ok()?.status;
+            let snapshot = status.snapshot.as_ref()?;
+            Some(((snapshot.taken_at.0, snapshot.revision), Self::of(backup, &status)?))
         });
         Ok(dated.max_by_key(|(taken, _)| *taken).map(|(_, source)| source))
     }
 
-    fn of(backup: &EtcdBackup) -> Option<Self> {
-        let status = backup.status.as_ref().filter(|status| status.phase == BackupPhase::Succeeded)?;
+    fn of(backup: &EtcdBackup, status: &EtcdBackupStatus) -> Option<Self> {
+        if status.phase != BackupPhase::Succeeded || backup.spec.expired {
+            return None;
+        }
         Some(Self { location: backup.spec.to.clone(), file: status.file.clone()? })
-            .filter(|_| !backup.spec.expired)
     }
 
     pub fn id(&self) -> String {
@@ -73,7 +80,8 @@ impl Source {
     pub fn pod(&self, parent: &impl Object, flags: &Flags, errand: Errand) -> Result<Pod> {
         let Errand { command, secret, settings } = errand;
         let (verb, file) = (command[0], store::path(&self.file)?.to_string());
-        let mut process = flags.errand(verb, &[&[verb, "--"], &command[1..], &[&file]].concat())?;
+        let mut process =
+            flags.errand(verb, &[&[verb, "--"], &command[1..], &[&file]].concat())?.scratch(ATTEMPT_FOLDER);
         if let Some(secret) = secret {
             process = process.mount_secret(TLS_FOLDER, &secret);
         }

@@ -47,6 +47,8 @@ impl Actor<'_> {
             }
             Step::DeletePod(seat) => self.cx.delete(self.held.pods.get(&seat).ok_or_else(unplanned)?).await,
             Step::DeleteVolume(seat) => {
+                // A delete reads the ledger again, but not its own target, which may have been bound meanwhile.
+                self.cx.confirm().await?;
                 self.cx.delete(self.held.claims.get(&seat).ok_or_else(unplanned)?).await
             }
             Step::Record(..) | Step::Wait(_) | Step::Stuck(_) | Step::Done => Ok(()),

@@ -2,12 +2,13 @@
 
 use postgres_api::{CONTROLLER, CONTROLLER_ANNOTATION, PostgresArchive, Postgresql};
 use windvane::{Stance, StatusOf, prelude::*};
-use windvane_stateful::{agent::Flags, schedule, store::Location};
+use windvane_stateful::{agent::Flags, inventory::Inventory, schedule, store::Location, volume};
 
 use crate::{
     act::Actor,
     catalog::{REPLICATOR, SUPERUSER},
-    ledger::{Phase, Seat},
+    history::History,
+    ledger::Seat,
     objects::{Objects, seat_of},
     observe::{Holdings, observe},
     origin::{self, Seed},
@@ -53,20 +54,33 @@ impl Reconciler for Clusters {
 impl Clusters {
     async fn pass(&self, cluster: &Postgresql, cx: &Cx, findings: &mut Findings) -> Result<Next> {
         let (held, complaints) = (&Holdings::read(cx, seat_of).await?, &mut Complaints::default());
-        let mut kept = Kept::read(cx, cluster, !held.claims.is_empty()).await?;
-        let wanted = &Wanted::of(cluster, &kept.record, complaints);
+        let history = History::read(cluster)?;
+        let may_have_data = history.is_some() || !held.claims.is_empty();
+        let mut kept = Kept::read(cx, cluster, may_have_data).await?;
+        let history = history.or(kept.record.founded().map(|ledger| History::new(cluster, &ledger.founder)));
+        // PVCs of release 0.1.0 need not count: they come with a ledger, in the ConfigMap or on their volumes.
+        let had_data = history.is_some() || held.were_initialized(false);
+        let wanted = &Wanted::of(cluster, &kept.record, history, complaints);
         let archive = cx.get::<PostgresArchive>(cluster.name_any()).await?;
         let objects = &Objects { cluster, wanted, archive: archive.as_ref(), flags: &self.flags };
         let (wish, is_retained) = (&wanted.wish, wanted.storage.is_retained());
-        findings.begin(&kept.record, &wanted.unheeded);
+        findings.begin(had_data, &wanted.unheeded);
+
+        // Without the ledger, lost passwords would be generated again. Without the archive, pods would be replaced by
+        // ones that discard their WAL.
+        let mut inventory = Inventory::of(held.claims.values());
+        if let Some(config_map) = kept.config_map() {
+            inventory.add(config_map);
+        }
+        if let Some(archive) = &archive {
+            inventory.add(archive);
+        }
+        inventory.check_restored(cluster)?;
 
         if let Some(archive) = &archive {
             complaints.absorb(schedule::around(&archive.spec.schedule, cx.now()));
         }
-        let seed = match kept.record.ledger.iter().all(|ledger| ledger.phase == Phase::Founding) {
-            true => complaints.absorb(Seed::of(cx, cluster, wish.major).await),
-            false => None,
-        };
+        let seed = if had_data { None } else { complaints.absorb(Seed::of(cx, cluster, wish.major).await) };
         let source = cluster
             .spec
             .standby
@@ -86,10 +100,11 @@ impl Clusters {
             kept.save(cx, cluster, is_retained).await?;
         }
 
-        let identity = secrets::identity(cx, objects, !held.claims.is_empty(), complaints).await?;
+        let identity = secrets::identity(cx, objects, may_have_data, complaints).await?;
         let logins = &secrets::logins(cx, objects, &mut kept.record, complaints).await;
         let store = seed.as_ref().and_then(Seed::store);
         let mut seen = observe(cx, objects, held, &kept.record, &identity, store).await?;
+        seen.view.had_data = had_data;
         let origin = seed.as_ref().and_then(|seed| seed.origin(logins.get(REPLICATOR)));
         let actor = Actor { cx, objects, held, logins, origin, source };
         for (seat, place) in &mut seen.view.places {
@@ -123,11 +138,15 @@ impl Clusters {
         if let Some(Seed::Archived { keys: Some(keys), .. }) = &seed {
             complaints.absorb(cx.apply(Secret::clone(keys)).await);
         } else if let Some(spent) = cx.child::<Secret>(objects.own_name("origin")).await? {
-            complaints.absorb(cx.delete(&spent).await);
+            complaints.absorb_unless_outdated(cx.delete(&spent).await);
         }
         let mut seats = plan::seats(wish, &seen.view);
         seats.retain(|seat| step != Step::DeleteVolume(*seat));
-        provide(cx, objects, held, seats, store, complaints).await;
+        provide(cx, objects, held, seats, store, had_data, complaints).await;
+        if let Some(history) = history {
+            complaints.absorb_unless_outdated(history.record(cx, cluster).await);
+            complaints.absorb_unless_outdated(inventory.record(cx, cluster).await);
+        }
         Reporter { cx, objects, held, view: &seen.view }.conclude(&step, taken, complaints, findings)
     }
 }
@@ -163,6 +182,7 @@ async fn provide(
     held: &Holdings,
     seats: impl IntoIterator<Item = Seat>,
     origin: Option<&Location>,
+    had_data: bool,
     complaints: &mut Complaints,
 ) {
     for service in objects.services() {
@@ -178,7 +198,12 @@ async fn provide(
     let pod = |seat| {
         (objects.wanted.wish.instances > 0).then(|| objects.pod(seat, origin, &mut Complaints::default()))
     };
-    let seating = held.seat(cx, seats, Some(&objects.wanted.storage), |seat| objects.claim(seat), pod).await;
+    let claim = |seat| {
+        let mut pvc = objects.claim(seat);
+        volume::mark_initialized(&mut pvc, held.claims.get(&seat), had_data);
+        pvc
+    };
+    let seating = held.seat(cx, seats, Some(&objects.wanted.storage), claim, pod).await;
     seating.missized.into_iter().for_each(|why| complaints.add("SizeRefused", why));
     seating.errors.into_iter().for_each(|error| complaints.add(error.reason(), &error));
 }

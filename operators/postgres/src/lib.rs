@@ -15,6 +15,7 @@ mod act;
 mod agent;
 mod catalog;
 mod cluster;
+mod history;
 mod ledger;
 mod objects;
 mod observe;

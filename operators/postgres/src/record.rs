@@ -11,7 +11,7 @@ use windvane::{jiff::Timestamp, prelude::*, serde_json};
 
 use crate::{
     cluster::Cx,
-    ledger::{Ledger, Lsn, Seat},
+    ledger::{Ledger, Lsn, Phase, Seat},
     objects,
 };
 
@@ -34,6 +34,13 @@ pub struct Record {
     pub logins: BTreeSet<String>,
 }
 
+impl Record {
+    /// The ledger, once the first primary has its data.
+    pub fn founded(&self) -> Option<&Ledger> {
+        self.ledger.as_ref().filter(|ledger| ledger.phase != Phase::Founding)
+    }
+}
+
 /// A record, and the state of the ConfigMap that it was read from.
 pub struct Kept {
     pub record: Record,
@@ -41,7 +48,8 @@ pub struct Kept {
 }
 
 impl Kept {
-    pub async fn read(cx: &Cx, cluster: &Postgresql, has_claims: bool) -> Result<Self> {
+    /// `may_have_data` says that PVCs exist, or that the manifest is known to have had data.
+    pub async fn read(cx: &Cx, cluster: &Postgresql, may_have_data: bool) -> Result<Self> {
         let (name, manifest) = (name(cluster), cluster.uid().unwrap_or_default());
         let stored = cx.child::<ConfigMap>(&name).await?;
         let text = stored.as_ref().and_then(|stored| stored.data.as_ref()?.get(KEY));
@@ -51,8 +59,13 @@ impl Kept {
             ))
         })?;
         // A new manifest, after the old one's volumes have been deleted, begins anew.
-        let record = record.filter(|record| has_claims || record.manifest == manifest).unwrap_or_default();
+        let record = record.filter(|record| may_have_data || record.manifest == manifest).unwrap_or_default();
         Ok(Self { record: Record { manifest, ..record }, stored })
+    }
+
+    /// The ConfigMap, if it exists.
+    pub fn config_map(&self) -> Option<&ConfigMap> {
+        self.stored.as_ref()
     }
 
     /// Fails if somebody else has changed it since it was read.

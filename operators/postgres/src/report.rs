@@ -12,7 +12,6 @@ use crate::{
     objects::{self, Objects},
     observe::Holdings,
     plan::{Awaited, Change, Durability, Impasse, Loss, Report, Scene, State, Step, Task, View},
-    record::Record,
     wanted::Complaints,
 };
 
@@ -47,8 +46,8 @@ pub struct Reporter<'a> {
 }
 
 impl Findings {
-    pub fn begin(&mut self, record: &Record, unheeded: &[String]) {
-        self.is_founded = record.ledger.iter().any(|ledger| ledger.phase != ledger::Phase::Founding);
+    pub fn begin(&mut self, is_founded: bool, unheeded: &[String]) {
+        self.is_founded = is_founded;
         match unheeded {
             [] => drop(self.conditions.insert(HEEDED, None)),
             fields => self.set(
@@ -328,6 +327,10 @@ impl Reporter<'_> {
             Step::Wait(awaited) => (None, self.awaiting(awaited)),
             Step::Stuck(impasse) => {
                 let why = match impasse {
+                    Impasse::NoData => {
+                        let message = "this cluster had data, and its volumes are empty: restore them, or clone a new cluster from the archive";
+                        return (None, message.to_owned());
+                    }
                     Impasse::NoneProven => "no replica is known to have every commit".to_owned(),
                     Impasse::TooFewAnswer => {
                         "a synchronous replica that does not answer may have commits that the rest lack"

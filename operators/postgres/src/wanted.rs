@@ -15,7 +15,7 @@ use windvane_stateful::{
 use crate::{
     agent::protocol::Settings,
     catalog::Catalog,
-    ledger::Phase,
+    history::History,
     objects,
     plan::{Durability, Wish},
     record::Record,
@@ -94,6 +94,14 @@ impl Complaints {
         result.inspect_err(|error| self.add(error.reason(), error)).ok()
     }
 
+    /// The same for a write that has no effect on this reconcile's result. If it has lost a race, the change that won
+    /// starts another reconcile.
+    pub fn absorb_unless_outdated(&mut self, result: Result<()>) {
+        if !result.as_ref().is_err_and(Error::is_outdated) {
+            self.absorb(result);
+        }
+    }
+
     /// All in one, under the reason of the first.
     pub fn summary(&self) -> Option<(String, String)> {
         let mut messages = Vec::from_iter(self.0.iter().map(|(_, message)| &**message));
@@ -103,9 +111,14 @@ impl Complaints {
 }
 
 impl Wanted {
-    pub fn of(cluster: &Postgresql, record: &Record, complaints: &mut Complaints) -> Self {
+    pub fn of(
+        cluster: &Postgresql,
+        record: &Record,
+        history: Option<History>,
+        complaints: &mut Complaints,
+    ) -> Self {
         let (spec, name, mut unheeded) = (&cluster.spec, cluster.name_any(), cluster.spec.unheeded());
-        let founded = record.ledger.as_ref().filter(|ledger| ledger.phase != Phase::Founding);
+        let founded = record.founded();
         if name.len() > MAX_NAME || !names::is_dns_label(&name) || !name.starts_with(char::is_alphabetic) {
             complaints.invalid("the name is also a Service's: start it with a letter, and use at most 58 letters, digits and `-`");
         }
@@ -147,9 +160,7 @@ impl Wanted {
             instances = 2;
         }
         // Or a restore over retained volumes would seem to have worked.
-        if spec.clone.is_some()
-            && founded.is_some_and(|ledger| Some(&ledger.founder) != cluster.metadata.uid.as_ref())
-        {
+        if spec.clone.is_some() && history.is_some_and(|history| history.inherited) {
             unheeded
                 .push("clone (the retained claims have data: delete them and the manifest first)".to_owned());
         }

@@ -35,6 +35,12 @@ impl Actor<'_> {
             // None may rest on an old spec or status.
             cx.checkpoint().await?;
         }
+        let may_lose_keys = matches!(step, Step::Retire(_) | Step::DeleteVolume(_) | Step::AbandonPod(_))
+            || matches!(step, Step::Assign(_) | Step::Forget(_) | Step::TakeOver(_));
+        if may_lose_keys {
+            // These rest on the state of the pods and PVCs. A delete alone does not read its own target again.
+            cx.confirm().await?;
+        }
         match step {
             Step::DeletePod(seat) => cx.delete(pod(seat)?).await,
             Step::AbandonPod(seat) => cx.delete(pod(seat)?).forced().await,

@@ -1,11 +1,12 @@
 //! One pass of a ValkeyCluster: provide, observe, plan, act.
 
 use windvane::prelude::*;
-use windvane_stateful::{agent::Flags, pods::PodReading};
+use windvane_stateful::{agent::Flags, inventory::Inventory, pods::PodReading};
 
 use crate::{
     act::Actor,
     api::ValkeyCluster,
+    history,
     objects::{Objects, seat_of},
     observe::{Holdings, Returns, observe},
     plan::{self, Awaited, Step, Wish},
@@ -34,6 +35,11 @@ impl Reconciler for Clusters {
     async fn reconcile(&self, cluster: &ValkeyCluster, cx: &Context<Self>) -> Result<Next> {
         let (spec, objects) = (&cluster.spec, &Objects { cluster, flags: &self.flags });
         let held = &Holdings::read(cx, seat_of).await?;
+        let had_formed = history::has_formed(cluster)?;
+        cx.status(|status| status.formed = had_formed);
+        let inventory = Inventory::of(held.claims.values());
+        inventory.check_restored(cluster)?;
+        history::check_version(cluster, held)?;
         if let (None, Some(claim)) = (&spec.storage, held.claims.values().next()) {
             let why = format!(
                 "an earlier cluster has left {}: add storage, or delete its claims",
@@ -41,7 +47,13 @@ impl Reconciler for Clusters {
             );
             return Err(Error::invalid(why).with_reason("VolumesInTheWay"));
         }
-        let login = &security::provide(cx, objects, !held.claims.is_empty() || !held.pods.is_empty()).await?;
+        // The binding is made before any PVC, so PVCs that are here without it come from an earlier ValkeyCluster.
+        let inherits = cx.status(|status| status.binding.is_none());
+        let is_in_use = had_formed || !held.claims.is_empty() || !held.pods.is_empty();
+        let login = &security::provide(cx, objects, is_in_use).await?;
+        if held.were_initialized(inherits) {
+            cx.status(|status| status.formed = true);
+        }
         for service in objects.services() {
             cx.apply(service).await?;
         }
@@ -55,10 +67,21 @@ impl Reconciler for Clusters {
         // A pod or a claim that is refused, as by a quota, must not keep the others from being healed.
         let seats = plan::seats(wish, &seen.view);
         let budget = cx.apply(objects.budget(seats.len().max(held.pods.len()))).await.map(drop);
-        let (claim, pod) = (|seat| objects.claim(seat), |seat| objects.pod(seat));
-        let provided = match held.provide(cx, seats, spec.storage.as_ref(), claim, pod).await.and(budget) {
+        let has_formed = cx.status(|status| status.formed);
+        let claim = |seat| {
+            let mut pvc = objects.claim(seat);
+            history::annotate_pvc(&mut pvc, held, &seen.versions, has_formed);
+            pvc
+        };
+        let seated = held.provide(cx, seats, spec.storage.as_ref(), claim, |seat| objects.pod(seat)).await;
+        let mut recorded = Ok(());
+        if has_formed {
+            recorded = history::record_formed(cx, cluster).await;
+            recorded = recorded.and(inventory.record(cx, cluster).await);
+        }
+        let provided = match seated.and(budget).and(recorded) {
             // A claim that is in the way may be about to be handed over, with a shard on it.
-            Err(error) if error.reason() == "Conflict" && !cx.status(|status| status.formed) => {
+            Err(error) if error.reason() == "Conflict" && !has_formed => {
                 return Err(error);
             }
             provided => provided,

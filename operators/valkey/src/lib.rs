@@ -18,6 +18,7 @@ mod agent;
 pub mod api;
 mod client;
 mod cluster;
+mod history;
 mod objects;
 mod observe;
 mod plan;

@@ -2,11 +2,13 @@
 
 #![allow(clippy::unwrap_used, reason = "only tests use it")]
 
+pub mod deletion;
 mod figures;
+pub mod restore;
 pub mod stored;
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     ops::Deref,
     sync::{
         Mutex,
@@ -33,6 +35,13 @@ use windvane_test::{BUSYBOX_IMAGE, TestCluster, json};
 
 /// Those of the lab.
 pub const NODES: [&str; 3] = ["node-1", "node-2", "node-3"];
+
+/// The UIDs of an operator's children of one kind, by name, without those that are being deleted.
+pub async fn uids<K: Object>(cluster: &TestCluster) -> BTreeMap<String, String> {
+    let mut children = cluster.list::<K>().await;
+    children.retain(|object| object.labels().contains_key("windvane.dev/operator") && !object.is_deleted());
+    children.iter().map(|child| (child.name_any(), child.uid().unwrap())).collect()
+}
 
 /// A `restricted` namespace whose pods are gone before the next test begins.
 pub struct Lab {

@@ -37,7 +37,8 @@ pub struct EtcdBackupStatus {
     pub phase: BackupPhase,
     /// The file's path, below the prefix.
     pub file: Option<String>,
-    /// The UID of the EtcdCluster that it is of.
+    /// Identifies the data that it is of: the UID that the EtcdCluster had at first. A cluster that is
+    /// restored, or created again on the same volumes, keeps it.
     pub cluster_uid: Option<String>,
     /// What is in the file.
     pub snapshot: Option<Snapshot>,

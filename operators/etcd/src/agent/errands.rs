@@ -1,5 +1,7 @@
 //! What is done with snapshots, in pods that have the store attached.
 
+use std::path::Path;
+
 use bytes::Bytes;
 use etcd_api::Snapshot;
 use tokio::io::{AsyncWriteExt, sink};
@@ -16,7 +18,7 @@ use windvane_stateful::{
     store,
 };
 
-use super::protocol::{AGENT_PORT, CLIENT_PORT, PEER, STAGE, TLS_FOLDER};
+use super::protocol::{AGENT_PORT, ATTEMPT_FOLDER, CLIENT_PORT, PEER, STAGE, TLS_FOLDER};
 use crate::{
     client::{Client, refusal},
     snapshot::{self, Verified},
@@ -27,6 +29,7 @@ const PARTS_AT_ONCE: usize = 2;
 
 /// The file appears only if the whole snapshot has come and matches its hash.
 pub async fn back_up(host: &str, file: &str) -> Result<Snapshot> {
+    refuse_to_overwrite(file).await?;
     let mut upload = BufWriter::new(store::open()?, store::path(file)?).with_max_concurrency(PARTS_AT_ONCE);
     let client =
         Client::new(&Identity::from_folder(TLS_FOLDER, "")?, &format!("{host}:{CLIENT_PORT}"), host)?;
@@ -48,6 +51,20 @@ pub async fn back_up(host: &str, file: &str) -> Result<Snapshot> {
         return Err(Error::failed("the store gives back another file than it was sent"));
     }
     Ok(Snapshot { taken_at, revision: status.header.revision, version: status.version, bytes, sha256 })
+}
+
+/// A backup tool may restore this pod after the original has finished, and the pod then runs again. Only a retry within
+/// one pod may replace the file.
+async fn refuse_to_overwrite(file: &str) -> Result<()> {
+    let marker = Path::new(ATTEMPT_FOLDER).join("started");
+    if marker.try_exists()? {
+        return Ok(());
+    }
+    match store::open()?.head(&store::path(file)?).await {
+        Err(object_store::Error::NotFound { .. }) => Ok(std::fs::write(marker, "")?),
+        Err(error) => Err(error.into()),
+        Ok(_) => Err(Error::invalid(format_args!("another pod has already written {file}, which is kept"))),
+    }
 }
 
 pub async fn verify(file: &str) -> Result<Verified> {

@@ -18,6 +18,8 @@ pub const ORDER: &str = "/v1/order";
 pub const STAGE: &str = "/v1/stage/";
 
 pub const DATA_FOLDER: &str = "/data";
+/// An `emptyDir` in the pods that work on snapshots. It outlasts a container, and is empty in a restored pod.
+pub const ATTEMPT_FOLDER: &str = "/attempt";
 pub const TLS_FOLDER: &str = "/tls";
 /// Before the keys of the peers' identity, in the Secret that is mounted there.
 pub const PEER: &str = "peer-";

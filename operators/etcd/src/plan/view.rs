@@ -19,7 +19,7 @@ pub struct View {
     /// The members, by a linearizable read. `None` if no quorum could be seen.
     pub roster: Option<BTreeMap<Seat, Member>>,
     pub alarms: Vec<Alarm>,
-    /// The highest that the status or any volume has. 0 if the cluster has never been founded.
+    /// The highest that the EtcdCluster or any volume has. 0 if the cluster has never been founded.
     pub epoch: u32,
 }
 

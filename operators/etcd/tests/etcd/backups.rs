@@ -91,8 +91,8 @@ async fn the_backup_of_every_release_is_restored() {
 }
 
 #[tokio::test]
-async fn a_schedule_keeps_the_newest_as_the_revision_passes_99_and_a_damaged_one_is_refused() {
-    let Some(rig) = Rig::new().await else { return };
+async fn a_schedule_keeps_the_newest_across_a_restore_and_revision_99_and_a_damaged_one_is_refused() {
+    let Some(mut rig) = Rig::new().await else { return };
     rig.create("store", json!({"replicas": 1})).await;
     rig.apply(build::volume_claim("backups", "300Mi")).await;
     rig.ready::<EtcdCluster>("store").await;
@@ -103,7 +103,7 @@ async fn a_schedule_keeps_the_newest_as_the_revision_passes_99_and_a_damaged_one
         .unwrap();
     rig.ready::<EtcdBackupSchedule>("hourly").await;
 
-    let revisions = async || {
+    let revisions = async |rig: &Rig| {
         let backups =
             rig.list::<EtcdBackup>().await.into_iter().map(|backup| backup.status.unwrap_or_default().fields);
         Vec::from_iter(backups.map(|status| {
@@ -113,11 +113,20 @@ async fn a_schedule_keeps_the_newest_as_the_revision_passes_99_and_a_damaged_one
     for (revision, kept) in
         [(98, &[Some(98)][..]), (99, &[Some(98), Some(99)]), (100, &[Some(99), Some(100)])]
     {
+        if revision == 100 {
+            // The earlier backups must keep their files, and count together with those of the restored cluster.
+            rig.operator.kill();
+            rig.back_up().and_restore().await;
+            rig.operator.restart();
+            rig.ready::<EtcdCluster>("store").await;
+            rig.eventually("the restored backups", async || revisions(&rig).await == [Some(98), Some(99)])
+                .await;
+        }
         while rig.call("store", "kv/put", put("key", "value")).await["header"]["revision"]
             != json!(revision.to_string())
         {}
         rig.clock.advance(Duration::from_secs(2 * 3600));
-        rig.eventually("the schedule's backups", async || revisions().await == kept).await;
+        rig.eventually("the schedule's backups", async || revisions(&rig).await == kept).await;
     }
     let backups = rig.list::<EtcdBackup>().await;
     let files = Vec::from_iter(

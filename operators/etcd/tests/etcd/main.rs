@@ -7,6 +7,7 @@ mod backups;
 mod client;
 mod life;
 mod quorum;
+mod restore;
 mod rig;
 mod storm;
 mod upkeep;

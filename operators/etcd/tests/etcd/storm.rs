@@ -33,3 +33,11 @@ async fn it_weathers_a_storm_and_keeps_its_data() {
     let storm = Storm::new(etcd_operator::operator).flags(["--agent-image", AGENTS[0]]).on(&lab);
     storm.check("its data", keeps_its_data).sample(2).passes().await;
 }
+
+#[tokio::test]
+#[ignore = "takes minutes"]
+async fn it_keeps_its_data_through_the_faults_restore_orphan_and_foreground() {
+    let Some(lab) = lab().await else { return };
+    let storm = Storm::new(etcd_operator::operator).flags(["--agent-image", AGENTS[0]]).on(&lab);
+    storm.check("its data", keeps_its_data).only("restore,orphan,foreground").passes().await;
+}

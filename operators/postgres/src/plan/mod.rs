@@ -75,6 +75,8 @@ pub enum Impasse {
     /// Too many of the synchronous replicas are silent.
     TooFewAnswer,
     NoReplica,
+    /// The cluster had data, and no volume has any.
+    NoData,
     /// By this many bytes.
     Lagging(u64),
 }
@@ -102,6 +104,13 @@ pub fn next(wish: &Wish, view: &View) -> Step {
             }
         }
         _ => begin(wish, view),
+    };
+    let is_empty = |place: &Place| place.report.as_ref().is_some_and(|report| report.term.is_none());
+    let step = match step {
+        // An empty database, or the `clone` of long ago, must not take the place of the data.
+        Step::Record(_, Change::Founding) if view.had_data => Step::Stuck(Impasse::NoData),
+        Step::Stuck(_) if view.places.values().all(is_empty) => Step::Stuck(Impasse::NoData),
+        step => step,
     };
     match step {
         Step::Wait(_) | Step::Stuck(_) | Step::Done => upkeep::tidy(wish, view).unwrap_or(step),

@@ -34,6 +34,8 @@ pub struct View {
     pub age: Duration,
     /// Where the primary's WAL was last seen to end. It is kept only without synchronous commits.
     pub last_seen: Lsn,
+    /// Whether the cluster is known to have had data, even if the ledger is missing or old.
+    pub had_data: bool,
     pub places: BTreeMap<Seat, Place>,
 }
 

@@ -7,6 +7,7 @@ mod archive;
 mod client;
 mod failover;
 mod manifests;
+mod restore;
 mod rig;
 mod storm;
 mod upkeep;

@@ -6,5 +6,6 @@ mod admission;
 mod client;
 mod losses;
 mod resharding;
+mod restore;
 mod rig;
 mod storm;

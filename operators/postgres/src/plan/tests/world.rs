@@ -347,6 +347,7 @@ impl World {
             ledger: self.ledger.clone(),
             age: self.age,
             last_seen: self.last_seen,
+            had_data: self.ledger.iter().any(|ledger| ledger.phase != Phase::Founding),
             places: self.nodes.iter().map(place).collect(),
         }
     }
