@@ -11,3 +11,9 @@ steps:
   - wait: {kind: DataRevision, name: one, condition: Ready}
   - apply: {apiVersion: copies.windvane.dev/v1alpha1, kind: DataReset, metadata: {name: back}, spec: {container: mine}}
   - wait: {kind: DataReset, name: back, condition: Ready}
+  - patch: {kind: DataRevision, name: one, with: {spec: {note: the first}}}
+  - apply: {apiVersion: copies.windvane.dev/v1alpha1, kind: DataReset, metadata: {name: again}, spec: {container: mine, revision: one}}
+  - wait: {kind: DataReset, name: again, condition: Ready}
+  - delete: {kind: DataContainer, name: mine}
+  - delete: {kind: DataImage, name: cache}
+  - delete: {kind: DataPool, name: storm}

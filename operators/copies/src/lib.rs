@@ -9,9 +9,10 @@
 //!   └── DataRevision, DataReset: they only ask, and are told
 //! ```
 //!
-//! An image and a revision are read-only snapshots, and a copy is a writable one. Each is named by its
-//! object's UID. An object says in its status where its data will be *before* that is made, and keeps its
-//! finalizer until that is removed, so nothing leaks.
+//! An image and a revision are read-only snapshots, and a copy is a writable one. Each is named by the UID
+//! that its object had at first. An object says in its status where its data will be *before* that is made, and keeps
+//! its finalizer until that is removed, so nothing leaks. The pool keeps a record of each object, from which a restored
+//! object gets its status back: see `record`.
 //!
 //! What depends on something *pins* it: it names it in its own status, saves that, and only then looks
 //! whether the other is being deleted. That one looks for pins only once it is. So one of the two gives way.
@@ -25,18 +26,24 @@ mod link;
 mod pool;
 mod program;
 mod protocol;
+mod record;
 mod requests;
 mod sizes;
 mod volume;
 
 use windvane::prelude::*;
 
+/// The operator's name, which is also its field manager.
+const NAME: &str = "copies";
+/// The finalizer that the SDK adds for this operator.
+const FINALIZER: &str = "windvane.dev/copies";
+
 /// The operator, with its five kinds.
 pub fn operator() -> Operator {
-    Operator::new("copies")
-        .control_with(|flags| Ok(pool::Pools { flags }))
-        .control_with(|flags: pool::PoolFlags| Ok(image::Images { flags: flags.agent }))
-        .control_with(|flags: pool::PoolFlags| Ok(container::Containers { flags: flags.agent }))
+    Operator::new(NAME)
+        .control_with(|flags| Ok(pool::Pools::new(flags)))
+        .control_with(|flags| Ok(image::Images { flags }))
+        .control_with(|flags| Ok(container::Containers { flags }))
         .control(requests::Revisions)
         .control(requests::Resets)
         .offer_role::<Ci>("ci")

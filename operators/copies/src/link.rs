@@ -16,11 +16,15 @@ use windvane_stateful::{
     pods::PodSettings,
 };
 
-use crate::protocol::{HOST, Order, PORT, Peer, Reply, Task};
+use crate::protocol::{
+    FoundRecord, HOST, Order, Owner, PORT, Peer, RecordQuery, Reply, Shelf, Subvolume, Task,
+};
 
 /// The agent goes on with an order that takes longer, and the next one waits behind it.
 const PATIENCE: Duration = Duration::from_secs(45);
 const RETRY: Duration = Duration::from_secs(1);
+/// The reason of an object whose data is not in its pool.
+pub const DATA_NOT_FOUND: &str = "DataNotFound";
 
 #[windvane::access(
     reads(DataPool, Secret),
@@ -41,10 +45,18 @@ pub fn secret_name(pool: &str) -> String {
 }
 
 impl Link {
-    /// Where something new goes.
-    pub async fn choose(cx: &Context<impl Uses<Linking>>, name: &str) -> Result<Home> {
+    /// Returns the pool for a new object. `pool_namespace` is where the agent of a new default pool would run.
+    pub async fn choose(cx: &Context<impl Uses<Linking>>, name: &str, pool_namespace: &str) -> Result<Home> {
         let cx = cx.using::<Linking>();
         if name == DEFAULT_POOL && cx.get::<DataPool>(name).await?.is_none() {
+            // A pool with the default spec would take the name, and could not be changed to the one that is to return.
+            let secret = secret_name(name);
+            if cx.get::<Secret>((pool_namespace, &*secret)).await?.is_some() {
+                return Err(Error::waiting(format_args!(
+                    "DataPool {name} does not exist, but an earlier one has left Secret {pool_namespace}/{secret} \
+                     and may have left data: an admin must create the pool again"
+                )));
+            }
             let pool = DataPool::new(name, DataPoolSpec::default());
             match Api::all(cx.client()).create(&Default::default(), &pool).await {
                 Err(kube::Error::Api(refusal)) if refusal.code == 409 => {}
@@ -66,10 +78,17 @@ impl Link {
         let is_it =
             |pool: &DataPool| pool.status.iter().any(|it| it.filesystem.as_ref() == Some(&home.filesystem));
         let pool = match cx.get(&home.name).await?.filter(is_it) {
-            None => cx.fetch(&home.name).await?.filter(is_it),
+            None => cx.fetch::<DataPool>(&home.name).await?,
             cached => cached,
         };
-        Ok(pool.map(|pool| Self { cx, pool, home: home.clone() }))
+        // A pool that has been re-created does not know its file system until its agent has answered.
+        if let Some(pool) = &pool
+            && !pool.is_deleted()
+            && pool.status.iter().all(|status| status.filesystem.is_none())
+        {
+            return Err(unready(pool));
+        }
+        Ok(pool.filter(is_it).map(|pool| Self { cx, pool, home: home.clone() }))
     }
 
     pub async fn open(cx: &Context<impl Uses<Linking>>, home: &Home) -> Result<Self> {
@@ -98,15 +117,43 @@ impl Link {
     }
 
     pub async fn order(&self, task: Task) -> Result<()> {
+        if self.try_order(task).await? {
+            return Ok(());
+        }
+        let message = format!("its subvolume is not in DataPool {}", self.home.name);
+        Err(Error::invalid(message).with_reason(DATA_NOT_FOUND))
+    }
+
+    /// Whether the pool has this subvolume.
+    pub async fn has(&self, shelf: Shelf, name: &str) -> Result<bool> {
+        self.try_order(Task::Check { shelf, name: name.into() }).await
+    }
+
+    pub async fn records_of(&self, owner: Owner) -> Result<Vec<FoundRecord>> {
+        self.ask("/records", &RecordQuery { filesystem: self.home.filesystem.clone(), owner }).await
+    }
+
+    pub async fn subvolumes(&self) -> Result<Vec<Subvolume>> {
+        self.ask("/subvolumes", &self.home.filesystem).await
+    }
+
+    /// Returns false if the subvolume that the task names does not exist.
+    async fn try_order(&self, task: Task) -> Result<bool> {
+        match self.ask("/order", &Order { filesystem: self.home.filesystem.clone(), task }).await? {
+            Reply::Done => Ok(true),
+            Reply::Missing => Ok(false),
+            Reply::Later(why) => Err(self.retry(why)),
+        }
+    }
+
+    async fn ask<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T> {
         let (address, identity) = self.agent().await?;
-        let order = Order { filesystem: self.home.filesystem.clone(), task };
-        // Nothing that a watch sees would end a failure, and backing off would delay what a user waits for.
-        let why = match call(address, &identity, "/order", &order).await {
-            Ok(Reply::Done) => return Ok(()),
-            Ok(Reply::Later(why)) => why,
-            Err(error) => error.to_string(),
-        };
-        Err(Error::poll(format_args!("DataPool {}: {why}", self.home.name), RETRY))
+        call(address, &identity, path, body).await.map_err(|error| self.retry(error))
+    }
+
+    /// Nothing that a watch sees would end a failure, and backing off would delay what a user waits for.
+    fn retry(&self, why: impl std::fmt::Display) -> Error {
+        Error::poll(format_args!("DataPool {}: {why}", self.home.name), RETRY)
     }
 
     /// How another pool fetches so many bytes from this one.

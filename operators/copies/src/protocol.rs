@@ -6,6 +6,7 @@ use std::{collections::BTreeMap, path::Path};
 
 use copies_api::Engine;
 use serde::{Deserialize, Serialize};
+use windvane::{k8s_openapi::apimachinery::pkg::apis::meta::v1::Time, serde_json::Value};
 use windvane_stateful::certificates::Authority;
 
 /// An agent takes the operator's orders here, over mutual TLS.
@@ -53,7 +54,7 @@ pub fn epoch_of(live: &Path) -> Option<u32> {
     std::fs::read_link(live.join(EPOCH)).ok()?.to_str()?.parse().ok()
 }
 
-/// A folder of subvolumes, each named by its object's UID.
+/// A folder of subvolumes, each named by the ID of its object's [`Record`].
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Shelf {
     /// Those of copies and of builds, which can be written.
@@ -137,6 +138,16 @@ pub enum Task {
         shelf: Shelf,
         name: String,
     },
+    /// Answered with [`Reply::Missing`] if the subvolume does not exist.
+    Check {
+        shelf: Shelf,
+        name: String,
+    },
+    /// Creates or replaces a record. Answered with [`Reply::Missing`] if the record's subvolume does not exist.
+    WriteRecord(Record),
+    RemoveRecord {
+        id: String,
+    },
     /// Gives the disk back, if the pool is empty.
     Dissolve,
 }
@@ -146,6 +157,59 @@ pub enum Reply {
     Done,
     /// Ask again.
     Later(String),
+    /// The subvolume that the task names does not exist.
+    Missing,
+}
+
+/// What a pool stores about one object. Pools keep these, so later releases must go on reading them.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Record {
+    /// The UID that the object had at first.
+    pub id: String,
+    pub owner: Owner,
+    pub created_at: Time,
+    /// A digest of the fields of the spec that decide what the data is.
+    pub spec_digest: String,
+    /// The note of a DataRevision.
+    pub note: Option<String>,
+    /// The folder that has the object's subvolume, once that exists.
+    pub subvolume: Option<Shelf>,
+    /// Whether the build, the save or the reset has ended.
+    pub is_finished: bool,
+    /// The status that a restored object starts from.
+    pub status: Value,
+}
+
+/// The identity of an object, which a restore keeps.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Owner {
+    pub kind: String,
+    pub namespace: String,
+    pub name: String,
+}
+
+/// Asks for one owner's records. Answered with a list of [`FoundRecord`].
+#[derive(Serialize, Deserialize)]
+pub struct RecordQuery {
+    pub filesystem: String,
+    pub owner: Owner,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FoundRecord {
+    pub record: Record,
+    /// False if the record names a subvolume that does not exist.
+    pub has_data: bool,
+}
+
+/// An entry in the list of a pool's subvolumes.
+#[derive(Serialize, Deserialize)]
+pub struct Subvolume {
+    pub shelf: Shelf,
+    pub name: String,
+    /// `None` if the pool has no record of that name.
+    pub owner: Option<Owner>,
 }
 
 /// Another pool's agent.
@@ -187,7 +251,7 @@ pub enum EngineState {
 /// The argument of a build's agent.
 #[derive(Serialize, Deserialize)]
 pub struct Build {
-    /// The image's UID.
+    /// The ID of the image's record.
     pub id: String,
     pub engine: Engine,
     pub database: String,

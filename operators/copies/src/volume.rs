@@ -35,13 +35,14 @@ pub struct Volume {
 }
 
 impl Volume {
-    pub fn new<K: Object>(parent: &K, link: &Link, bytes: u64) -> Result<Self> {
-        let (uid, hostname) = (parent.uid().unwrap_or_default(), link.hostname()?);
-        let shape = &names::digest(format!("{uid} {hostname} {bytes}"))[..8];
+    /// `id` is that of the parent's record, so a restored parent keeps its PVC and its PersistentVolume.
+    pub fn new<K: Object>(parent: &K, id: &str, link: &Link, bytes: u64) -> Result<Self> {
+        let hostname = link.hostname()?;
+        let shape = &names::digest(format!("{id} {hostname} {bytes}"))[..8];
         Ok(Self {
             claim: names::child(&parent.name_any(), &format!("data-{shape}")),
-            name: format!("copies-{uid}-{shape}"),
-            path: format!("{}/{}/{uid}", mount_point(&link.home.name), Shelf::Volumes.folder()),
+            name: format!("copies-{id}-{shape}"),
+            path: format!("{}/{}/{id}", mount_point(&link.home.name), Shelf::Volumes.folder()),
             hostname,
             bytes,
         })

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap::Args;
 use copies_api::{
-    DataContainer, DataContainerSpec, DataReset, DataResetSpec, DataRevision, DataRevisionSpec,
+    DataContainer, DataContainerSpec, DataReset, DataResetSpec, DataRevision, DataRevisionSpec, Recorded,
 };
 use windvane::{k8s_openapi::apimachinery::pkg::util::intstr::IntOrString, kube::ResourceExt, names};
 
@@ -54,8 +54,7 @@ impl Wish {
 pub(super) async fn revisions(session: &Session, container: &str) -> Result<Vec<DataRevision>> {
     let mut revisions = session.list::<DataRevision>().await?;
     revisions.retain(|revision| revision.spec.container == container);
-    revisions
-        .sort_by_key(|revision| (revision.creation_timestamp(), number(container, &revision.name_any())));
+    revisions.sort_by_key(|revision| (revision.first_created(), number(container, &revision.name_any())));
     Ok(revisions)
 }
 

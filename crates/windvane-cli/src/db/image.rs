@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, Subcommand, builder::TypedValueParser};
 use copies_api::{
-    DataContainer, DataImage, DataImageSpec, DataRevision, Engine, Live, Scripts, Source, is_script,
+    DataContainer, DataImage, DataImageSpec, DataRevision, Engine, Live, Recorded, Scripts, Source, is_script,
 };
 use windvane::{Object, kube::ResourceExt, serde_json};
 
@@ -90,10 +90,10 @@ impl Command {
             Self::List(output) => output.images(&session.list().await?),
             Self::Delete { name } => {
                 // Deleting cannot be taken back, and no new copy is made of such an image.
-                let (uid, copies) =
-                    (session.get::<DataImage>(&name).await?.uid(), session.list::<DataContainer>().await?);
+                let id = Some(session.get::<DataImage>(&name).await?.record_id());
+                let copies = session.list::<DataContainer>().await?;
                 let of = |copy: &DataContainer| Some(copy.status.as_ref()?.image.as_ref()?.uid.clone());
-                if let Some(copy) = copies.iter().find(|copy| of(copy) == uid && !copy.is_deleted()) {
+                if let Some(copy) = copies.iter().find(|copy| of(copy) == id && !copy.is_deleted()) {
                     bail!("{} is a copy of {name}: delete that first", copy.name_any());
                 }
                 session.delete::<DataImage>(&name).await

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
-use copies_api::{DataContainer, DataImage, DataRevision};
+use copies_api::{DataContainer, DataImage, DataRevision, Recorded};
 use windvane::{Managed, kube::ResourceExt, serde::Serialize, serde_json};
 
 use super::session::condition;
@@ -89,7 +89,7 @@ fn tree(container: &DataContainer, revisions: &[DataRevision]) -> String {
     let current = status.revision.map(|revision| revision.uid);
     let parent = |revision: &DataRevision| {
         let uid = revision.status.as_ref()?.parent.as_ref().map(|parent| parent.uid.clone());
-        uid.filter(|uid| revisions.iter().any(|other| other.metadata.uid.as_ref() == Some(uid)))
+        uid.filter(|uid| revisions.iter().any(|other| other.record_id() == *uid))
     };
     let parents = Vec::from_iter(revisions.iter().map(parent));
     let image = format!("image {}", status.image.map_or(container.spec.image.clone(), |image| image.name));
@@ -108,7 +108,7 @@ fn tree(container: &DataContainer, revisions: &[DataRevision]) -> String {
             );
             let [lead, rest] =
                 if age == 0 { ["", ""] } else { ["├─", "│ "] }.map(|more| format!("{indent}{more}"));
-            pending.push((child.uid(), label.trim_end().to_owned(), lead, rest));
+            pending.push((Some(child.record_id()), label.trim_end().to_owned(), lead, rest));
         }
     }
     text
@@ -124,8 +124,10 @@ mod tests {
     fn only_a_branch_is_indented_and_an_orphan_hangs_from_the_image() {
         let revision = |(name, parent): (&str, &str)| {
             let ready = json!({"type": "Ready", "status": "True", "reason": "", "message": "", "lastTransitionTime": "2026-01-01T00:00:00Z"});
-            let status = json!({"parent": {"name": parent, "uid": parent}, "savedAt": "2026-01-01T00:00:00Z", "conditions": [ready]});
-            from_value(json!({"metadata": {"name": name, "uid": name}, "spec": {"container": "c", "note": "a\nb"}, "status": status}))
+            // Each has been restored, so the others refer to it by its record's ID and not by its UID.
+            let record = json!({"id": name, "createdAt": "2026-01-01T00:00:00Z", "objectUid": "restored"});
+            let status = json!({"parent": {"name": parent, "uid": parent}, "savedAt": "2026-01-01T00:00:00Z", "record": record, "conditions": [ready]});
+            from_value(json!({"metadata": {"name": name, "uid": "restored"}, "spec": {"container": "c", "note": "a\nb"}, "status": status}))
                 .unwrap()
         };
         let revisions = [("0", "gone"), ("1", ""), ("2", "1"), ("3", "2"), ("4", "1")].map(revision);

@@ -4,6 +4,7 @@ use std::{str::FromStr, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail};
 use clap::Args;
+use copies_api::{RECORD_ANNOTATION, RECORD_NEW};
 use indicatif::ProgressBar;
 use tokio::time::{Instant, sleep};
 use windvane::{
@@ -79,8 +80,12 @@ impl Session {
         Ok(self.api().list(&Default::default()).await.map_err(plain)?.items)
     }
 
+    /// Creates the object, marked as new. Otherwise `db save` could take over an orphaned save of the same name, and
+    /// report success without saving.
     pub async fn create<K: Kind>(&self, object: &K) -> Result<K> {
-        self.api().create(&Default::default(), object).await.map_err(plain)
+        let mut object = object.clone();
+        object.annotations_mut().insert(RECORD_ANNOTATION.into(), RECORD_NEW.into());
+        self.api().create(&Default::default(), &object).await.map_err(plain)
     }
 
     /// Creates it, and waits until it is ready.

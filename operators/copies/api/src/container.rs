@@ -7,7 +7,7 @@ use windvane::k8s_openapi::{
 pub use windvane_stateful::binding::Binding;
 use windvane_stateful::pods::PodSettings;
 
-use crate::{Contents, Home, NAME, Reference, SIZE};
+use crate::{Contents, Home, NAME, RecordStatus, Reference, SIZE};
 
 /// A private, running copy of a DataImage. Deleting it deletes its data and its revisions.
 #[windvane::resource(
@@ -27,7 +27,7 @@ pub struct DataContainerSpec {
     #[schemars(length(max = 317), regex(pattern = "^([a-z0-9][-a-z0-9]*/)?[a-z0-9][-a-z0-9.]*$"))]
     #[rule("self == oldSelf", "a copy's image cannot change")]
     pub image: String,
-    /// It is deleted this long after it was made, such as `8h` or `90m`. Default: never.
+    /// It is deleted this long after it was first created, such as `8h` or `90m`. Default: never.
     #[schemars(length(max = 32), regex(pattern = "^([0-9]+h)?([0-9]+m)?([0-9]+s)?$"))]
     #[rule(
         "self != '' && duration(self) > duration('0s') && duration(self) <= duration('87600h')",
@@ -78,6 +78,8 @@ pub struct DataContainerStatus {
     pub binding: Option<Binding>,
     /// When it is deleted.
     pub expires_at: Option<Time>,
+    /// The pool's record of it.
+    pub record: Option<RecordStatus>,
 }
 
 /// The image of a copy.
@@ -87,7 +89,7 @@ pub struct Origin {
     pub namespace: String,
     /// Its name.
     pub name: String,
-    /// Its UID.
+    /// Its `status.record.id`, which is its UID until it is restored.
     pub uid: String,
     /// Its pool.
     pub pool: Home,
@@ -110,7 +112,7 @@ pub struct Placement {
 /// A save or a reset that has had its turn.
 #[windvane::schema]
 pub struct Operation {
-    /// The UID of the DataRevision or the DataReset.
+    /// The `status.record.id` of the DataRevision or the DataReset.
     pub uid: String,
     /// How far it is.
     pub stage: Stage,

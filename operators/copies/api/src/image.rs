@@ -1,7 +1,7 @@
 use windvane::k8s_openapi::api::core::v1::ResourceRequirements;
 use windvane_stateful::{pods::PodSettings, store::Location};
 
-use crate::{Home, NAME, Phase, Reference, SIZE};
+use crate::{Home, NAME, Phase, RecordStatus, Reference, SIZE};
 
 /// A database's contents, sealed, from which copies are made. Only `tags` and `sharedWith` can change, and
 /// what its build runs with.
@@ -166,6 +166,8 @@ pub struct DataImageStatus {
     pub revision: Option<Reference>,
     /// The pod that builds it.
     pub pod: Option<String>,
+    /// The pool's record of it.
+    pub record: Option<RecordStatus>,
 }
 
 /// What is needed to open an image's files.

@@ -9,12 +9,14 @@
 mod container;
 mod image;
 mod pool;
+mod record;
 mod revision;
 pub mod tunnel;
 
 pub use container::*;
 pub use image::*;
 pub use pool::*;
+pub use record::*;
 pub use revision::*;
 pub use windvane_stateful::status::{Phase, Reference};
 

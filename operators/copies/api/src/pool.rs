@@ -82,6 +82,21 @@ pub struct DataPoolStatus {
     pub capacity: Option<String>,
     /// What is left of that, rounded down to two digits.
     pub free: Option<String>,
+    /// The subvolumes that no object refers to, at most 100 of them. The operator keeps them.
+    pub unreferenced: Option<Vec<UnreferencedSubvolume>>,
+}
+
+/// A subvolume whose object was orphaned, or has not been restored.
+#[windvane::schema]
+pub struct UnreferencedSubvolume {
+    /// Its path in the pool.
+    pub path: String,
+    /// The kind of the object that had it, if the pool has a record of that object.
+    pub kind: Option<String>,
+    /// That object's namespace.
+    pub namespace: Option<String>,
+    /// That object's name.
+    pub name: Option<String>,
 }
 
 /// The pool that holds something.

@@ -1,6 +1,6 @@
 use windvane::k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
-use crate::{Contents, Home, NAME, Phase, Reference};
+use crate::{Contents, Home, NAME, Phase, RecordStatus, Reference};
 
 /// A save of a DataContainer. It holds all that was committed before this object was made.
 #[windvane::resource(
@@ -29,7 +29,7 @@ pub struct DataRevisionStatus {
     pub phase: Phase,
     /// Why it failed.
     pub failure: Option<String>,
-    /// The UID of its container.
+    /// The `status.record.id` of its container, which is the container's UID until that is restored.
     pub container_uid: Option<String>,
     /// The revision that its container had last saved or loaded. None is the image.
     pub parent: Option<Reference>,
@@ -39,6 +39,10 @@ pub struct DataRevisionStatus {
     pub pool: Option<Home>,
     /// What the image held that it comes from.
     pub contents: Option<Contents>,
+    /// The epoch of its container when it was accepted.
+    pub epoch: Option<u32>,
+    /// The pool's record of it.
+    pub record: Option<RecordStatus>,
 }
 
 /// Replaces a DataContainer's data, once. What was not saved is lost. Deleting this object undoes nothing.
@@ -71,8 +75,14 @@ pub struct DataResetStatus {
     pub phase: Phase,
     /// Why it failed.
     pub failure: Option<String>,
-    /// The UID of its container.
+    /// The `status.record.id` of its container, which is the container's UID until that is restored.
     pub container_uid: Option<String>,
     /// The revision that was loaded. None is the image.
     pub revision: Option<Reference>,
+    /// The pool of its container.
+    pub pool: Option<Home>,
+    /// The epoch of its container when it was accepted.
+    pub epoch: Option<u32>,
+    /// The pool's record of it.
+    pub record: Option<RecordStatus>,
 }

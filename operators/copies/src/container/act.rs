@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use copies_api::{Binding, DataContainer, Origin, Placement};
+use copies_api::{Binding, DataContainer, Origin, Placement, Reference};
 use tokio::time::{Instant, sleep, timeout};
 use windvane::prelude::*;
 use windvane_stateful::{
@@ -32,6 +32,8 @@ const PATIENCE: Duration = Duration::from_secs(3);
 pub struct Actor<'a> {
     pub cx: &'a Cx,
     pub container: &'a DataContainer,
+    /// The ID of the container's record, which names its subvolume.
+    pub id: &'a str,
     pub flags: &'a Flags,
     pub origin: &'a Origin,
     pub link: &'a Link,
@@ -46,7 +48,7 @@ pub struct Running {
 
 impl Actor<'_> {
     pub async fn start(&self) -> Result<Running> {
-        let Self { cx, container, flags, origin, link } = *self;
+        let Self { cx, container, id, flags, origin, link } = *self;
         let (spec, contents, settings) =
             (&container.spec, &origin.contents, link.admit(container.spec.pods.as_ref()));
         let facts = engine::of(contents.engine).facts();
@@ -76,7 +78,7 @@ impl Actor<'_> {
             self.place(wanted).await?;
         }
 
-        let (volume, (login, identity)) = (Volume::new(container, link, limit)?, self.keys().await?);
+        let (volume, (login, identity)) = (Volume::new(container, id, link, limit)?, self.keys().await?);
         let objects = Objects::new(container, contents, &volume, &login, &identity);
         let door = cx.child::<Service>(objects::name(container, "")).await?.and_then(|service| service.spec);
         let selects = door.is_some_and(|spec| spec.selector.is_some())
@@ -119,15 +121,30 @@ impl Actor<'_> {
         let tell = |order: &str| format!("/{order}/{}", running.incarnation);
         let held = running.agent.post::<()>(PORT, &tell("hold"), "").await;
         held.map_err(|error| Error::poll(error.context("cannot be saved yet"), PATIENCE))?;
-        let taken =
-            self.link.order(Task::Snapshot { volume: self.container.uid().unwrap_or_default(), name }).await;
+        let taken = self.link.order(Task::Snapshot { volume: self.id.into(), name }).await;
         let was_still = running.agent.post(PORT, &tell("release"), "").await.unwrap_or(false);
         taken.and(if was_still { Ok(()) } else { Err(Error::poll("its save is taken again", PATIENCE / 10)) })
     }
 
+    /// Returns why the copy cannot be reset to `revision`, or with `None` to its image. Either can have been
+    /// deleted while the container was orphaned or not yet restored.
+    pub async fn missing_source(&self, revision: Option<&Reference>) -> Result<Option<String>> {
+        let Self { cx, origin, link, .. } = *self;
+        if let Some(revision) = revision {
+            let exists = link.has(Shelf::Snapshots, &revision.uid).await?;
+            return Ok(
+                (!exists).then(|| format!("the data of DataRevision {} has been deleted", revision.name))
+            );
+        }
+        let mut exists = origin.pool != link.home && link.has(Shelf::Replicas, &origin.uid).await?;
+        if !exists && let Some(source) = Link::find(cx, &origin.pool).await? {
+            exists = source.has(Shelf::Snapshots, &origin.uid).await?;
+        }
+        Ok((!exists).then(|| format!("the data of DataImage {} has been deleted", origin.name)))
+    }
+
     async fn place(&self, placement: Placement) -> Result<()> {
-        let (Self { cx, container, origin, link, .. }, Placement { epoch, limit, owner }) =
-            (*self, placement);
+        let (Self { cx, id, origin, link, .. }, Placement { epoch, limit, owner }) = (*self, placement);
         let from = match cx.status(|status| status.revision.clone()) {
             Some(revision) => (Shelf::Snapshots, revision.uid),
             None if origin.pool == link.home => (Shelf::Snapshots, origin.uid.clone()),
@@ -137,8 +154,7 @@ impl Actor<'_> {
                 (Shelf::Replicas, origin.uid.clone())
             }
         };
-        let volume = container.uid().unwrap_or_default();
-        link.order(Task::Place { volume, from: Some(from), epoch, limit, owner }).await?;
+        link.order(Task::Place { volume: id.into(), from: Some(from), epoch, limit, owner }).await?;
         cx.status(|status| status.placed = Some(placement));
         Ok(())
     }

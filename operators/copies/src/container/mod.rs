@@ -6,20 +6,23 @@ mod observe;
 mod plan;
 
 use act::Actor;
-use copies_api::{DataContainer, DataImage, DataReset, DataRevision, Home, Origin};
+use copies_api::{DataContainer, DataImage, DataReset, DataRevision, Home, Origin, Recorded};
 pub use plan::Ledger;
 use plan::Step;
-use windvane::{jiff::SignedDuration, k8s_openapi::apimachinery::pkg::apis::meta::v1::Time, prelude::*};
-use windvane_stateful::agent::Flags;
+use windvane::{
+    jiff::SignedDuration, k8s_openapi::apimachinery::pkg::apis::meta::v1::Time, prelude::*, tracing,
+};
 
 use crate::{
     link::{Link, Linking},
-    protocol::{EngineState, Shelf, Task},
+    pool::PoolFlags,
+    protocol::{EngineState, Shelf},
+    record::{self, Unrecorded},
     volume::{self, Volumes},
 };
 
 pub struct Containers {
-    pub flags: Flags,
+    pub flags: PoolFlags,
 }
 
 type Cx = Context<Containers>;
@@ -27,19 +30,23 @@ type Cx = Context<Containers>;
 #[windvane::reconciler(
     owns(Pod, Secret, Service),
     reads(DataImage, DataReset, DataRevision),
-    deletes(DataContainer),
+    deletes(DataContainer, DataReset, DataRevision),
     uses(Linking, Volumes)
 )]
 impl Reconciler for Containers {
     type Resource = DataContainer;
 
     async fn reconcile(&self, container: &DataContainer, cx: &Context<Self>) -> Result<Next> {
+        let opened = record::open(container, cx, |_| Ok(true)).await;
+        // A copy whose data cannot be found expires too.
         expire(container, cx).await?;
-        let (origin, home) = pin(container, cx).await?;
-        let actor =
-            Actor { cx, container, flags: &self.flags, origin: &origin, link: &Link::open(cx, &home).await? };
+        let (origin, home) = pin(container, opened?, self.flags.namespace(cx), cx).await?;
+        let id = &record::id(container, cx);
+        let link = &Link::open(cx, &home).await?;
+        let actor = Actor { cx, container, id, flags: &self.flags.agent, origin: &origin, link };
         let (mut queue, mut running) = (observe::queue(container, cx, false).await?, None::<act::Running>);
         loop {
+            record::save(container, cx).await?;
             let (ledger, engine) =
                 (cx.status(|status| Ledger::of(status)), running.as_ref().map(|it| &it.engine));
             let step = plan::next(&ledger, &queue, engine);
@@ -50,6 +57,11 @@ impl Reconciler for Containers {
                 }
             }
             let next = match (step, &running) {
+                (Step::Record(next), _) if next.epoch != ledger.epoch => {
+                    let missing = actor.missing_source(next.revision.as_ref()).await?;
+                    tracing::info!(?ledger, requests = ?queue.requests, ?next, ?missing, "a reset has its turn");
+                    missing.map_or(next, |why| plan::refuse(&ledger, why))
+                }
                 (Step::Record(next), _) => next,
                 (Step::Save(name, next), Some(running)) => actor.save(running, name).await.map(|()| next)?,
                 (Step::Rest, Some(act::Running { engine: EngineState::Failed(why), .. })) => {
@@ -64,38 +76,54 @@ impl Reconciler for Containers {
             running.take_if(|_| next.epoch != ledger.epoch);
             cx.status(|status| {
                 (status.epoch, status.revision, status.operation) =
-                    (next.epoch, next.revision, next.operation)
+                    (next.epoch, next.revision, next.operation);
+                // A request takes its outcome from this status only once the pool's record has that outcome too.
+                if let Some(record) = &mut status.record {
+                    record.digest = None;
+                }
             });
             cx.checkpoint().await?;
         }
     }
 
     async fn cleanup(&self, container: &DataContainer, cx: &Context<Self>) -> Result<Next> {
+        if record::is_orphaned(cx) {
+            return record::orphan(container, cx).await;
+        }
+        record::open_for_deletion(container, cx, |_| Ok(true)).await?;
         cx.status(|status| (status.revision, status.operation) = (None, None));
+        let remaining = delete_requests(container, cx).await?;
         act::halt(cx, u32::MAX).await?;
         volume::remove(&cx.using()).await?;
-        if let Some(home) = cx.status(|status| status.pool.clone())
-            && let Some(link) = Link::find(cx, &home).await?
-        {
-            link.order(Task::Remove { shelf: Shelf::Volumes, name: container.uid().unwrap_or_default() })
-                .await?;
-        }
-        let revisions = cx.list(observe::revisions(container)).await?;
-        let own = revisions
-            .iter()
-            .find(|it| it.status.iter().any(|status| status.container_uid == container.uid()));
-        Ok(own.map_or(Next::Done, |it| {
-            Next::wait(format_args!("DataRevision {} is being deleted", it.name_any()))
-        }))
+        record::delete(container, Some(Shelf::Volumes), cx).await?;
+        Ok(remaining
+            .map_or(Next::Done, |name| Next::wait(format_args!("DataRevision {name} is being deleted"))))
     }
+}
+
+/// Deletes the container's DataResets and DataRevisions, and returns the name of a DataRevision that may still exist.
+///
+/// They do not delete themselves when the container is absent, because it may be orphaned or not yet restored.
+async fn delete_requests(container: &DataContainer, cx: &Cx) -> Result<Option<String>> {
+    let id = Some(record::id(container, cx));
+    for reset in cx.fetch_list(observe::resets(container)).await? {
+        if !reset.is_deleted() && reset.status.as_ref().is_some_and(|status| status.container_uid == id) {
+            cx.delete(&reset).await?;
+        }
+    }
+    let mut revisions = cx.fetch_list(observe::revisions(container)).await?;
+    revisions.retain(|revision| revision.status.as_ref().is_some_and(|status| status.container_uid == id));
+    for revision in revisions.iter().filter(|revision| !revision.is_deleted()) {
+        cx.delete(revision).await?;
+    }
+    Ok(revisions.first().map(ResourceExt::name_any))
 }
 
 async fn expire(container: &DataContainer, cx: &Cx) -> Result<()> {
     let lifetime = container.spec.lifetime.as_deref().map(str::parse::<SignedDuration>).transpose();
-    let end = lifetime
-        .map_err(Error::invalid)?
-        .zip(container.creation_timestamp())
-        .map(|(life, made)| made.0 + life);
+    let recorded = cx.status(|status| status.record.as_ref().map(|record| record.created_at.clone()));
+    let created = recorded.or(container.creation_timestamp());
+    let end = lifetime.map_err(Error::invalid)?.zip(created).map(|(life, created)| created.0 + life);
     cx.status(|status| status.expires_at = end.map(Time));
     match end {
         Some(end) if end <= cx.now() => {
@@ -109,19 +137,28 @@ async fn expire(container: &DataContainer, cx: &Cx) -> Result<()> {
 }
 
 /// Its image and its pool. The pin holds from when it has the pool.
-async fn pin(container: &DataContainer, cx: &Cx) -> Result<(Origin, Home)> {
+async fn pin(
+    container: &DataContainer,
+    unrecorded: Option<Unrecorded>,
+    pool_namespace: &str,
+    cx: &Cx,
+) -> Result<(Origin, Home)> {
     if let Some(pinned) = cx.status(|status| status.image.clone().zip(status.pool.clone())) {
         return Ok(pinned);
     }
     cx.status(|status| status.image = None);
     let origin = observe::origin(container, cx).await?;
-    let home = Link::choose(cx, container.spec.pool.as_ref().unwrap_or(&origin.pool.name)).await?;
+    let home =
+        Link::choose(cx, container.spec.pool.as_ref().unwrap_or(&origin.pool.name), pool_namespace).await?;
     cx.status(|status| status.image = Some(origin.clone()));
     cx.checkpoint().await?;
     let image = cx.fetch::<DataImage>((&*origin.namespace, &*origin.name)).await?;
-    if image.is_none_or(|image| image.uid().as_ref() != Some(&origin.uid) || image.is_deleted()) {
+    if image.is_none_or(|image| image.record_id() != origin.uid || image.is_deleted()) {
         cx.status(|status| status.image = None);
         return Err(Error::waiting("its image is being deleted"));
+    }
+    if let Some(unrecorded) = unrecorded {
+        unrecorded.begin(container, &home, cx).await?;
     }
     cx.status(|status| (status.pool, status.epoch) = (Some(home.clone()), 1));
     cx.checkpoint().await?;

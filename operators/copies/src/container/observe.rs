@@ -1,13 +1,13 @@
 //! Reading what a container is of, and what is asked of it.
 
-use copies_api::{DataContainer, DataImage, DataReset, DataRevision, Origin, Phase, Reference};
+use copies_api::{DataContainer, DataImage, DataReset, DataRevision, Origin, Phase, Recorded, Reference};
 use windvane::prelude::*;
 
 use super::{
     Cx,
     plan::{Queue, Request, Wish},
 };
-use crate::link::unready;
+use crate::{link::unready, record};
 
 const REVISIONS: Index<DataRevision> =
     Index::new("container", |revision| vec![revision.spec.container.clone()]);
@@ -17,39 +17,52 @@ pub fn revisions(container: &DataContainer) -> Query<DataRevision> {
     Query::all().indexed(&REVISIONS, &container.name_any())
 }
 
+pub fn resets(container: &DataContainer) -> Query<DataReset> {
+    Query::all().indexed(&RESETS, &container.name_any())
+}
+
 pub async fn queue(container: &DataContainer, cx: &Cx, afresh: bool) -> Result<Queue> {
-    let (revisions, resets) = (revisions(container), Query::all().indexed(&RESETS, &container.name_any()));
+    let (revisions, resets) = (revisions(container), resets(container));
     let (revisions, resets) = match afresh {
         true => tokio::try_join!(cx.fetch_list(revisions), cx.fetch_list(resets))?,
         false => tokio::try_join!(cx.list(revisions), cx.list(resets))?,
     };
-    let saves = revisions.into_iter().map(|revision| {
-        let status = revision.status.unwrap_or_default().fields;
-        (revision.metadata, Wish::Save, status.phase, status.container_uid)
+    let saves = revisions.iter().filter(|revision| !revision.is_deleted()).map(|revision| {
+        let status = revision.status.clone().unwrap_or_default().fields;
+        (request(revision, Wish::Save), status.phase, status.container_uid)
     });
-    let resets = resets.into_iter().map(|reset| {
+    let resets = resets.iter().filter(|reset| !reset.is_deleted()).map(|reset| {
         let unnamed = if reset.spec.to_image { Wish::ToImage } else { Wish::Reset };
-        let status = reset.status.unwrap_or_default().fields;
-        (reset.metadata, reset.spec.revision.map_or(unnamed, Wish::Load), status.phase, status.container_uid)
+        let status = reset.status.clone().unwrap_or_default().fields;
+        (
+            request(reset, reset.spec.revision.clone().map_or(unnamed, Wish::Load)),
+            status.phase,
+            status.container_uid,
+        )
     });
 
+    let id = record::id(container, cx);
     let mut queue = Queue::default();
-    for (metadata, wish, phase, given_to) in saves.chain(resets) {
-        if metadata.deletion_timestamp.is_some() || given_to.is_some() && given_to != container.uid() {
+    for (request, phase, given_to) in saves.chain(resets) {
+        if given_to.is_some_and(|given_to| given_to != id) {
             continue;
         }
-        let object =
-            Reference { name: metadata.name.unwrap_or_default(), uid: metadata.uid.unwrap_or_default() };
-        let created = metadata.creation_timestamp.map_or(0, |time| time.0.as_second());
         match phase {
-            Phase::Running => {
-                queue.requests.push(Request { object, created, wish, is_accepted: given_to.is_some() })
-            }
-            Phase::Succeeded if wish == Wish::Save => queue.revisions.push(object),
+            Phase::Running => queue.requests.push(request),
+            Phase::Succeeded if request.wish == Wish::Save => queue.revisions.push(request.object),
             _ => {}
         }
     }
     Ok(queue)
+}
+
+fn request(object: &impl Recorded, wish: Wish) -> Request {
+    Request {
+        object: Reference { name: object.name_any(), uid: object.record_id() },
+        created: object.first_created().map_or(0, |time| time.0.as_second()),
+        wish,
+        is_accepted: record::is_saved(object),
+    }
 }
 
 /// The image that the container's name or tag means now.
@@ -63,8 +76,7 @@ pub async fn origin(container: &DataContainer, cx: &Cx) -> Result<Origin> {
     });
 
     let tagged = images.iter().filter(|image| image.spec.tags.iter().flatten().any(|tag| tag == name));
-    let newest =
-        tagged.max_by_key(|image| (built(image).is_some(), image.creation_timestamp(), image.name_any()));
+    let newest = tagged.max_by_key(|image| (built(image).is_some(), image.first_created(), image.name_any()));
     // One answer for both, or names could be guessed.
     let absent = || match namespace == own {
         true => format!("no DataImage has the name or the tag {name}"),
@@ -85,7 +97,7 @@ fn built(image: &DataImage) -> Option<Origin> {
     Some(Origin {
         namespace: image.namespace()?,
         name: image.name_any(),
-        uid: image.uid()?,
+        uid: image.record_id(),
         pool: status.pool.clone()?,
         contents: status.contents.clone()?,
     })

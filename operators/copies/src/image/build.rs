@@ -74,10 +74,10 @@ impl<'a> Plan<'a> {
         Ok(())
     }
 
-    pub fn pod(&self, flags: &Flags, volume: &Volume, settings: &PodSettings) -> Result<Pod> {
+    pub fn pod(&self, id: &str, flags: &Flags, volume: &Volume, settings: &PodSettings) -> Result<Pod> {
         let (spec, source, mask) = (&self.image.spec, &self.source, self.image.spec.mask.as_ref());
         let build = Build {
-            id: self.image.uid().unwrap_or_default(),
+            id: id.into(),
             engine: self.engine,
             database: self.database.clone(),
             input: self.input()?,

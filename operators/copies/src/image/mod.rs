@@ -3,16 +3,15 @@
 mod build;
 
 use build::Plan;
-use copies_api::{DEFAULT_POOL, DataContainer, DataImage, DataRevision, Phase, Reference};
+use copies_api::{DEFAULT_POOL, DataContainer, DataImage, DataRevision, Phase, Recorded, Reference};
 use windvane::prelude::*;
-use windvane_stateful::{
-    agent::Flags,
-    errand::{self, Progress},
-};
+use windvane_stateful::errand::{self, Progress};
 
 use crate::{
     link::{Link, Linking, unready},
+    pool::PoolFlags,
     protocol::{Built, Shelf, Task},
+    record::{self, Unrecorded},
     sizes::{bytes, human},
     volume::{self, Volume, Volumes},
 };
@@ -25,7 +24,7 @@ const BY_IMAGE: Index<DataContainer> = Index::new("image", |copy| {
 });
 
 pub struct Images {
-    pub flags: Flags,
+    pub flags: PoolFlags,
 }
 
 type Cx = Context<Images>;
@@ -39,12 +38,15 @@ impl Reconciler for Images {
     type Resource = DataImage;
 
     async fn reconcile(&self, image: &DataImage, cx: &Context<Self>) -> Result<Next> {
+        let unrecorded = record::open(image, cx, |_| Ok(true)).await?;
         if cx.status(|status| status.phase) == Phase::Running {
-            self.build(image, cx).await?;
+            self.build(image, unrecorded, cx).await?;
             // Once the pod is gone, only the status has its report.
             cx.checkpoint().await?;
         }
+        record::save(image, cx).await?;
         let tidied = tidy(image, cx).await;
+        record::save(image, cx).await?;
         match cx.status(|status| status.failure.clone()) {
             Some(why) => {
                 if tidied.is_err() {
@@ -57,8 +59,12 @@ impl Reconciler for Images {
     }
 
     async fn cleanup(&self, image: &DataImage, cx: &Context<Self>) -> Result<Next> {
-        let name = image.uid().unwrap_or_default();
-        let copies = cx.fetch_list(Query::all().everywhere().indexed(&BY_IMAGE, &name)).await?;
+        if record::is_orphaned(cx) {
+            return record::orphan(image, cx).await;
+        }
+        record::open_for_deletion(image, cx, |_| Ok(true)).await?;
+        let id = record::id(image, cx);
+        let copies = cx.fetch_list(Query::all().everywhere().indexed(&BY_IMAGE, &id)).await?;
         if !copies.is_empty() {
             // The names in other namespaces are not for this one's users.
             let own = copies.iter().find(|copy| copy.namespace() == image.namespace());
@@ -68,49 +74,56 @@ impl Reconciler for Images {
             return Err(Error::waiting(format_args!("it stays while {user} needs it")).with_reason("InUse"));
         }
         tidy(image, cx).await?;
-        if let Some(link) = link(cx).await? {
-            link.order(Task::Remove { shelf: Shelf::Snapshots, name }).await?;
-        }
+        record::delete(image, Some(Shelf::Snapshots), cx).await?;
         Ok(Next::Done)
     }
 }
 
 impl Images {
     /// Returns once it has succeeded or failed.
-    async fn build(&self, image: &DataImage, cx: &Cx) -> Result<()> {
+    async fn build(&self, image: &DataImage, unrecorded: Option<Unrecorded>, cx: &Cx) -> Result<()> {
         let revision = match image.spec.source.as_ref().and_then(|source| source.revision.as_ref()) {
             Some(name) => Some(pin(name, cx).await?),
             None => None,
         };
         let plan = Plan::new(image, revision.as_ref())?;
-        let home = match cx.status(|status| status.pool.clone()) {
+        let revisions_pool = revision.as_ref().and_then(|revision| revision.status.as_ref()?.pool.clone());
+        let home = match cx.status(|status| status.pool.clone()).or(revisions_pool) {
             Some(home) => home,
-            None => Link::choose(cx, image.spec.pool.as_deref().unwrap_or(DEFAULT_POOL)).await?,
+            None => {
+                let name = image.spec.pool.as_deref().unwrap_or(DEFAULT_POOL);
+                Link::choose(cx, name, self.flags.namespace(cx)).await?
+            }
         };
+        let id = record::id(image, cx);
         let (link, limit) = (
             Link::open(cx, &home).await?,
             bytes(image.spec.build_space.as_deref().unwrap_or(DEFAULT_SPACE))?,
         );
-        let (volume, settings) = (Volume::new(image, &link, limit)?, link.admit(image.spec.pods.as_ref()));
-        let pod = plan.pod(&self.flags, &volume, &settings)?;
+        let (volume, settings) =
+            (Volume::new(image, &id, &link, limit)?, link.admit(image.spec.pods.as_ref()));
+        let pod = plan.pod(&id, &self.flags.agent, &volume, &settings)?;
+        if let Some(unrecorded) = unrecorded {
+            unrecorded.begin(image, &home, cx).await?;
+        }
         cx.status(|status| (status.pool, status.pod) = (Some(home), Some(pod.name_any())));
         cx.checkpoint().await?;
+        record::save(image, cx).await?;
 
         let pods = cx.children::<Pod>().await?;
         if !pods.iter().any(|live| live.name_any() == pod.name_any()) {
             plan.require_inputs(cx).await?;
         }
-        let (uid, owner) = (image.uid().unwrap_or_default(), self.flags.users.user(&settings));
-        let owner = owner.or(pods.iter().find_map(volume::user_of));
-        let from = revision.and_then(|revision| Some((Shelf::Snapshots, revision.uid()?)));
-        link.order(Task::Place { volume: uid.clone(), from, epoch: 1, limit, owner }).await?;
+        let owner = self.flags.agent.users.user(&settings).or(pods.iter().find_map(volume::user_of));
+        let from = revision.map(|revision| (Shelf::Snapshots, revision.record_id()));
+        link.order(Task::Place { volume: id.clone(), from, epoch: 1, limit, owner }).await?;
         volume.provide(cx).await?;
         cx.keep::<Pod>(pod.name_any())?;
         cx.prune().await?;
 
         let failure = match errand::run::<Built>(cx, pod).await? {
             Progress::Done(built) => {
-                link.order(Task::Snapshot { volume: uid.clone(), name: uid }).await?;
+                link.order(Task::Snapshot { volume: id.clone(), name: id }).await?;
                 cx.status(|status| {
                     (status.phase, status.size) = (Phase::Succeeded, Some(human(built.bytes)));
                     status.contents = Some(plan.contents(built));
@@ -135,21 +148,20 @@ impl Images {
 /// The revision that an image is made of. The pin holds from when the image has its pool.
 async fn pin(name: &str, cx: &Cx) -> Result<DataRevision> {
     let revision = cx.require::<DataRevision>(name).await?;
-    let reference = Some(Reference { name: name.into(), uid: revision.uid().unwrap_or_default() });
+    let reference = Some(Reference { name: name.into(), uid: revision.record_id() });
     if cx.status(|status| status.pool.is_some() && status.revision == reference) {
         return Ok(revision);
     }
     let saved =
         revision.status.as_ref().filter(|status| status.phase == Phase::Succeeded && !revision.is_deleted());
     cx.status(|status| status.revision = saved.and(reference));
-    let saved = saved.ok_or_else(|| unready(&revision))?;
+    saved.ok_or_else(|| unready(&revision))?;
     cx.checkpoint().await?;
     if cx.fetch::<DataRevision>(name).await?.is_none_or(|now| now.uid() != revision.uid() || now.is_deleted())
     {
         cx.status(|status| status.revision = None);
         return Err(Error::waiting(format_args!("DataRevision {name} is being deleted")));
     }
-    cx.status(|status| status.pool.clone_from(&saved.pool));
     Ok(revision)
 }
 
@@ -158,7 +170,7 @@ async fn tidy(image: &DataImage, cx: &Cx) -> Result<()> {
     volume::remove(&cx.using()).await?;
     if cx.status(|status| status.pod.is_some()) {
         if let Some(link) = link(cx).await? {
-            link.order(Task::Remove { shelf: Shelf::Volumes, name: image.uid().unwrap_or_default() }).await?;
+            link.order(Task::Remove { shelf: Shelf::Volumes, name: record::id(image, cx) }).await?;
         }
         cx.status(|status| status.pod = None);
     }

@@ -1,11 +1,13 @@
 //! One pass of a DataPool: keep its agent running on one node, and ask it how the pool is.
 
+mod annotation;
+mod audit;
 mod objects;
 
-use std::{collections::BTreeSet, net::IpAddr};
+use std::net::IpAddr;
 
 use clap::Args;
-use copies_api::{DataImage, DataPool};
+use copies_api::{DataContainer, DataImage, DataPool, DataRevision};
 pub use objects::HOSTNAME;
 use objects::Objects;
 use windvane::prelude::*;
@@ -17,8 +19,9 @@ use windvane_stateful::{
 };
 
 use crate::{
-    link::{call, secret_name},
-    protocol::{AUTHORITY, HOST, Order, PoolState, Reply, Shelf, Task, Upkeep},
+    link::{Linking, call, secret_name},
+    protocol::{AUTHORITY, HOST, Order, PoolState, Reply, Task, Upkeep},
+    record,
     sizes::{bytes, human},
 };
 
@@ -36,8 +39,16 @@ pub struct PoolFlags {
     pool_namespace: Option<String>,
 }
 
+impl PoolFlags {
+    /// The namespace in which a new pool's agent runs.
+    pub fn namespace<'a, A>(&'a self, cx: &'a Context<A>) -> &'a str {
+        self.pool_namespace.as_deref().unwrap_or(cx.own_namespace())
+    }
+}
+
 pub struct Pools {
-    pub flags: PoolFlags,
+    flags: PoolFlags,
+    audits: audit::Schedule,
 }
 
 type Cx = Context<Pools>;
@@ -48,31 +59,41 @@ struct Agent {
     identity: Identity,
     /// Why its claim is smaller than asked.
     shortfall: Option<String>,
+    node_uid: Option<String>,
 }
 
 // The children are retained and deleted here: after a deletion in the foreground, the copies still need them.
-#[windvane::reconciler(owns(Deployment, PersistentVolumeClaim, Secret), reads(DataImage, Node, Pod))]
+#[windvane::reconciler(
+    owns(Deployment, PersistentVolumeClaim, Secret),
+    reads(DataContainer, DataImage, DataPool, DataRevision, Node, Pod),
+    uses(Linking)
+)]
 impl Reconciler for Pools {
     type Resource = DataPool;
 
     async fn reconcile(&self, pool: &DataPool, cx: &Context<Self>) -> Result<Next> {
+        annotation::restore_status(pool, cx).await?;
         let agent = self.provide(pool, cx).await?;
         let state = agent.upkeep(pool, cx).await?;
-        if !state.replicas.is_empty() {
-            let images = cx.list(Query::<DataImage>::all().everywhere()).await?;
-            let wanted = BTreeSet::from_iter(images.iter().filter_map(ResourceExt::uid));
-            for name in state.replicas.into_iter().filter(|uid| !wanted.contains(uid)) {
-                agent.order(&state.filesystem, Task::Remove { shelf: Shelf::Replicas, name }).await?;
-            }
-        }
+        annotation::save(pool, agent.node_uid, cx).await?;
+        audit::run(pool, &state.filesystem, &self.audits, cx).await;
         Ok(Next::After(NOW_AND_THEN))
     }
 
     async fn cleanup(&self, pool: &DataPool, cx: &Context<Self>) -> Result<Next> {
+        if record::is_orphaned(cx) {
+            self.audits.remove(pool);
+            return Ok(Next::Done);
+        }
+        annotation::restore_status(pool, cx).await?;
+        if has_unopened_claim(pool, cx).await? {
+            self.provide(pool, cx).await?.upkeep(pool, cx).await?;
+        }
         if let Some(filesystem) = cx.status(|status| status.filesystem.clone()) {
             let agent = self.provide(pool, cx).await?;
             if let Reply::Later(why) = agent.order(&filesystem, Task::Dissolve).await? {
                 agent.upkeep(pool, cx).await?;
+                audit::run(pool, &filesystem, &self.audits, cx).await;
                 return Ok(Next::poll(why, SOON * 2));
             }
             cx.status(|status| status.filesystem = None);
@@ -87,13 +108,18 @@ impl Reconciler for Pools {
         for secret in cx.children::<Secret>().await? {
             cx.delete(&secret).await?;
         }
+        self.audits.remove(pool);
         Ok(Next::Done)
     }
 }
 
 impl Pools {
+    pub fn new(flags: PoolFlags) -> Self {
+        Self { flags, audits: audit::Schedule::default() }
+    }
+
     async fn provide(&self, pool: &DataPool, cx: &Cx) -> Result<Agent> {
-        let namespace = self.flags.pool_namespace.as_deref().unwrap_or(cx.own_namespace());
+        let namespace = self.flags.namespace(cx);
         let namespace = &cx.status(|status| {
             status.agent = None;
             status.namespace.get_or_insert(namespace.into()).clone()
@@ -120,7 +146,9 @@ impl Pools {
         let deployment = cx.apply(objects.deployment(hostname)?).retained().await?;
         let newest = pods.iter().rfind(|pod| !pod.has_finished());
         match newest.and_then(|pod| pod.address()).filter(|_| deployment.is_ready() && hostname.is_some()) {
-            Some(address) => Ok(Agent { address, identity, shortfall }),
+            Some(address) => {
+                Ok(Agent { address, identity, shortfall, node_uid: node.and_then(|node| node.uid()) })
+            }
             None => {
                 Err(Error::waiting(match refusal(&deployment).or(newest.and_then(|pod| pod.obstacle())) {
                     Some(why) => format!("its agent cannot start: {why}"),
@@ -178,6 +206,17 @@ async fn identity(cx: &Cx, objects: &Objects<'_>) -> Result<Identity> {
     Ok(identity)
 }
 
+/// Whether the pool has taken over the PVC of an earlier pool, and its agent has yet to look at what that holds.
+async fn has_unopened_claim(pool: &DataPool, cx: &Cx) -> Result<bool> {
+    if cx.status(|status| status.filesystem.is_some() || status.capacity.is_some()) {
+        return Ok(false);
+    }
+    Ok(cx.children::<PersistentVolumeClaim>().await?.iter().any(|claim| {
+        let is_bound = claim.spec.as_ref().is_some_and(|spec| spec.volume_name.is_some());
+        is_bound && !claim.is_deleted() && claim.creation_timestamp() < pool.creation_timestamp()
+    }))
+}
+
 /// Makes or grows the claim, if the pool has one of its own. Returns why it cannot grow.
 async fn claim(cx: &Cx, objects: &Objects<'_>) -> Result<Option<String>> {
     let (spec, given) = (&objects.pool.spec, objects.pool.spec.volume.as_ref());
@@ -190,6 +229,15 @@ async fn claim(cx: &Cx, objects: &Objects<'_>) -> Result<Option<String>> {
         when_deleted: WhenDeleted::Retain,
     };
     let existing = cx.child::<PersistentVolumeClaim>((objects.namespace, &*objects.name(""))).await?;
+    if existing.is_none() && !objects.pool.is_deleted() && cx.status(|status| status.filesystem.is_some()) {
+        // An empty PVC would be of no use, and a backup tool would not restore the real one over it.
+        return Err(Error::waiting(format_args!(
+            "PersistentVolumeClaim {}/{}, which holds its data, does not exist: restore it, or delete this pool",
+            objects.namespace,
+            objects.name("")
+        ))
+        .with_reason("InputMissing"));
+    }
     if existing.iter().any(|claim| claim.is_deleted()) {
         // It lasts as long as the agent's pod, and so the copies may go on.
         return Ok(Some("its claim is being deleted".into()));

@@ -3,11 +3,15 @@
 #![allow(clippy::unwrap_used, reason = "clippy's exemption for tests does not reach their helpers")]
 
 mod admission;
+mod backup;
 mod client;
 mod command;
+mod deletion;
 mod engines;
 mod faults;
 mod images;
 mod pools;
+mod restore;
 mod rig;
 mod storm;
+mod upgrade;

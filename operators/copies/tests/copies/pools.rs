@@ -1,6 +1,6 @@
 //! Where a pool can be, and what it does when it is short of room.
 
-use std::fs;
+use std::{fs, path::Path};
 
 use copies_api::{DataContainer, DataImage, DataPool, Engine};
 use stateful_rig::stored;
@@ -144,13 +144,27 @@ async fn a_pool_may_be_a_nodes_folder_or_its_device_if_that_is_blank() {
     rig.says::<DataPool>("lost", "node-9").await;
 }
 
+const STORED_FILE: &str = "/host/stored/windvane-stored.btrfs";
+
+/// The spec of the DataPool `stored`, which opens the file that [`unpack_stored_pool`] writes.
+pub fn stored_pool_spec() -> Value {
+    json!({"size": "1G", "node": {"name": "node-2", "path": "/var/lib/stored"}})
+}
+
+/// Puts the sample pool of one release on `node-2`.
+pub async fn unpack_stored_pool(rig: &Rig, release: &Path) {
+    on_node(rig, "mkdir -p /host/stored").await;
+    let packed = fs::read(release.join("pool.btrfs.bz2")).unwrap();
+    let unpack = format!("head -c {} | bzip2 -dc >{STORED_FILE}", packed.len());
+    rig.pipe(&rig.pools, "root", &["sh", "-c", &unpack], &packed).await.unwrap();
+}
+
 /// The sample has one image, and with it the status by which a copy leads to that.
 #[tokio::test]
 async fn the_pool_of_every_release_opens_and_its_image_is_copied() {
-    const FILE: &str = "/host/stored/windvane-stored.btrfs";
     let Some(rig) = Rig::without_pool(&Clock::default()).await else { return };
     let client = Client::new(&rig, Engine::Valkey).await;
-    let pool = json!({"size": "1G", "node": {"name": "node-2", "path": "/var/lib/stored"}});
+    let pool = stored_pool_spec();
     on_node(&rig, "mkdir -p /host/stored").await;
     if let Some(folder) = stored::to_record() {
         rig.make::<DataPool>("stored", pool.clone()).await;
@@ -162,15 +176,13 @@ async fn the_pool_of_every_release_opens_and_its_image_is_copied() {
         rig.remove::<DataContainer>("mine").await;
         // The agent is large, and the next one puts itself there.
         rig.in_pool("stored", "rm agent; /sbin/btrfs subvolume sync .; sync; sync; fstrim .").await.unwrap();
-        let packed = rig.pipe(&rig.pools, "root", &["bzip2", "-c", FILE], &[]).await;
+        let packed = rig.pipe(&rig.pools, "root", &["bzip2", "-c", STORED_FILE], &[]).await;
         fs::write(folder.join("pool.btrfs.bz2"), packed.unwrap()).unwrap();
         rig.remove::<DataImage>("shop").await;
         rig.remove::<DataPool>("stored").await;
     }
     for folder in stored::releases() {
-        let packed = fs::read(folder.join("pool.btrfs.bz2")).unwrap();
-        let unpack = format!("head -c {} | bzip2 -dc >{FILE}", packed.len());
-        rig.pipe(&rig.pools, "root", &["sh", "-c", &unpack], &packed).await.unwrap();
+        unpack_stored_pool(&rig, &folder).await;
         rig.make::<DataPool>("stored", pool.clone()).await;
         let metadata = json!({"name": "old", "annotations": {PAUSED_ANNOTATION: "true"}});
         rig.try_apply::<DataContainer>(&json!({"metadata": metadata, "spec": {"image": "shop"}}))

@@ -2,9 +2,15 @@
 
 use std::{cell::RefCell, collections::BTreeSet, ops::Deref};
 
-use copies_api::{DataContainer, DataImage, DataPool, DataReset, DataRevision};
+use copies_api::{DataContainer, DataImage, DataPool, DataReset, DataRevision, Recorded};
 use stateful_rig::Lab;
-use windvane::{Clock, Object, kube::Api, prelude::*, serde_json::Value};
+use windvane::{
+    Clock, Object,
+    k8s_openapi::api::core::v1::Event,
+    kube::{Api, api::ListParams},
+    prelude::*,
+    serde_json::Value,
+};
 use windvane_test::{RunningOperator, json};
 
 pub const AGENT: &str = "lab.local/copies-operator:1";
@@ -91,6 +97,17 @@ impl Rig {
         self.until(key, says).await;
     }
 
+    /// Waits for an event with this reason about a DataPool, which has no namespace of its own.
+    pub async fn event_of_pool(&self, reason: &str) {
+        let events = Api::<Event>::all(self.client());
+        let params = ListParams::default().fields(&format!("involvedObject.kind=DataPool,reason={reason}"));
+        let uid = self.exists::<DataPool>("default").await.uid();
+        self.eventually("the pool's event", async || {
+            events.list(&params).await.unwrap().iter().any(|event| event.involved_object.uid == uid)
+        })
+        .await;
+    }
+
     pub async fn pod_of(&self, container: &str) -> String {
         self.get::<DataContainer>(container).await.unwrap().status.unwrap().fields.pod.unwrap()
     }
@@ -132,7 +149,7 @@ impl Rig {
 
     /// The default pool has one subvolume for each object, and no other.
     pub async fn assert_no_leak(&self) {
-        let named = |shelf: &str, uid: Option<String>| format!("{shelf}/{}", uid.unwrap());
+        let named = |shelf: &str, id: String| format!("{shelf}/{id}");
         let mut wanted = BTreeSet::new();
         for image in self.list::<DataImage>().await {
             // A copy of it can be ready before its build is cleared up.
@@ -144,13 +161,28 @@ impl Rig {
                     .status
                     .iter()
                     .filter(|it| it.failure.is_none())
-                    .map(|_| named("snapshots", image.uid())),
+                    .map(|_| named("snapshots", image.record_id())),
             );
         }
-        wanted.extend(self.list::<DataRevision>().await.iter().map(|it| named("snapshots", it.uid())));
-        wanted
-            .extend(self.list::<DataContainer>().await.iter().map(|it| named("volumes", it.uid()) + "/live"));
+        wanted.extend(self.list::<DataRevision>().await.iter().map(|it| named("snapshots", it.record_id())));
+        wanted.extend(
+            self.list::<DataContainer>().await.iter().map(|it| named("volumes", it.record_id()) + "/live"),
+        );
         assert_eq!(self.subvolumes("default").await, wanted);
+
+        // A DataReset has a record and no subvolume, and one that the test has just deleted may still have it.
+        self.eventually("the pool to have one record for each object", async || {
+            let mut ids = self.record_ids::<DataImage>().await;
+            ids.extend(self.record_ids::<DataContainer>().await);
+            ids.extend(self.record_ids::<DataRevision>().await);
+            ids.extend(self.record_ids::<DataReset>().await);
+            self.in_pool("default", "ls records").await.unwrap().lines().eq(&ids)
+        })
+        .await;
+    }
+
+    async fn record_ids<K: Recorded>(&self) -> BTreeSet<String> {
+        self.list::<K>().await.iter().filter_map(|object| Some(object.record()?.id.clone())).collect()
     }
 
     /// What a copy's files take that no other file has too.

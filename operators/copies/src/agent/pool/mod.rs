@@ -1,6 +1,7 @@
 //! The one privileged agent: it mounts a pool for its node, and does all that is done to it.
 
 mod disk;
+mod records;
 mod shelves;
 mod tenant;
 mod transfer;
@@ -8,6 +9,7 @@ mod transfer;
 use std::{fs, path::PathBuf, sync::Arc};
 
 use disk::Disk;
+use records::Records;
 use shelves::Shelves;
 use tokio::sync::Mutex;
 use transfer::Transfers;
@@ -15,13 +17,17 @@ use windvane::Result;
 use windvane_stateful::agent::{Answer, Request, answer, body, serve, serve_streams};
 
 use super::{identity, lock, termination};
-use crate::protocol::{Order, POOLS, PORT, PoolState, Reply, SENDING_PORT, Shelf, Task, Upkeep};
+use crate::protocol::{
+    FoundRecord, LIVE, Order, POOLS, PORT, PoolState, Record, RecordQuery, Reply, SENDING_PORT, Shelf,
+    Subvolume, Task, Upkeep,
+};
 
 const MAX_ORDER: usize = 1 << 16;
 
 struct Pool {
     disk: Disk,
     shelves: Shelves,
+    records: Records,
     transfers: Transfers,
     /// The file system, once this process has made it ready.
     open: Option<String>,
@@ -38,6 +44,7 @@ pub async fn run(name: String, device: Option<PathBuf>) -> Result<()> {
         () = &mut terminated => return Ok(()),
     };
     let pool = Arc::new(Mutex::new(Pool {
+        records: Records::new(disk.mount_point()),
         disk,
         shelves: shelves.clone(),
         transfers: Transfers::default(),
@@ -64,6 +71,20 @@ async fn obey(pool: Arc<Mutex<Pool>>, request: Request) -> Answer {
                 async {
                     let upkeep = body(request, MAX_ORDER).await?;
                     pool.lock().await.upkeep(upkeep).await
+                }
+                .await,
+            ),
+            "/records" => answer(
+                async {
+                    let query = body(request, MAX_ORDER).await?;
+                    pool.lock().await.find_records(query).await
+                }
+                .await,
+            ),
+            "/subvolumes" => answer(
+                async {
+                    let filesystem: String = body(request, MAX_ORDER).await?;
+                    pool.lock().await.list_subvolumes(&filesystem).await
                 }
                 .await,
             ),
@@ -96,6 +117,7 @@ impl Pool {
     async fn open(&mut self, expected: Option<&str>) -> Result<String> {
         let filesystem = self.disk.mount(expected).await?;
         if self.open.as_ref() != Some(&filesystem) {
+            self.records.create_folder()?;
             self.shelves.furnish(&filesystem).await?;
         }
         Ok(self.open.insert(filesystem).clone())
@@ -103,6 +125,35 @@ impl Pool {
 
     fn holdings(&self) -> Result<usize> {
         Ok(self.shelves.list(Shelf::Volumes)?.len() + self.shelves.list(Shelf::Snapshots)?.len())
+    }
+
+    async fn find_records(&mut self, query: RecordQuery) -> Result<Vec<FoundRecord>> {
+        self.open(Some(&query.filesystem)).await?;
+        let owned = self.records.list()?.into_iter().filter(|record| record.owner == query.owner);
+        owned.map(|record| Ok(FoundRecord { has_data: self.has_data(&record)?, record })).collect()
+    }
+
+    fn has_data(&self, record: &Record) -> Result<bool> {
+        match record.subvolume {
+            Some(Shelf::Volumes) => {
+                Ok(self.shelves.path(Shelf::Volumes, &record.id)?.join(LIVE).try_exists()?)
+            }
+            Some(shelf) => self.shelves.has(shelf, &record.id),
+            None => Ok(true),
+        }
+    }
+
+    async fn list_subvolumes(&mut self, filesystem: &str) -> Result<Vec<Subvolume>> {
+        self.open(Some(filesystem)).await?;
+        let mut subvolumes = Vec::new();
+        for shelf in Shelf::ALL {
+            for name in self.shelves.list(shelf)? {
+                // A subvolume that an admin has put here may have any name.
+                let owner = self.records.get(&name).ok().flatten().map(|record| record.owner);
+                subvolumes.push(Subvolume { shelf, name, owner });
+            }
+        }
+        Ok(subvolumes)
     }
 
     async fn carry_out(&mut self, order: Order) -> Result<Reply> {
@@ -127,6 +178,18 @@ impl Pool {
             Task::Snapshot { volume, name } => self.shelves.snapshot(&volume, &name).await?,
             Task::Fetch { image, from } => return self.transfers.fetch(&self.shelves, &image, from).await,
             Task::Remove { shelf, name } => self.shelves.remove(shelf, &name).await?,
+            Task::Check { shelf, name } => {
+                if !self.shelves.has(shelf, &name)? {
+                    return Ok(Reply::Missing);
+                }
+            }
+            Task::WriteRecord(record) => {
+                if !self.has_data(&record)? {
+                    return Ok(Reply::Missing);
+                }
+                self.records.write(&record)?;
+            }
+            Task::RemoveRecord { id } => self.records.remove(&id)?,
             Task::Dissolve if self.holdings()? > 0 => {
                 return Ok(Reply::Later("it still has images or copies".into()));
             }

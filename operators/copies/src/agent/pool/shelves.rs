@@ -98,10 +98,7 @@ impl Shelves {
     }
 
     pub fn path(&self, shelf: Shelf, name: &str) -> Result<PathBuf> {
-        match windvane::names::is_dns_label(&format!("u{name}")) && !name.is_empty() {
-            true => Ok(self.0.join(shelf.folder()).join(name)),
-            false => Err(Error::failed(format_args!("{name:?} is no UID"))),
-        }
+        child_path(&self.0.join(shelf.folder()), name)
     }
 
     pub fn incoming(&self) -> PathBuf {
@@ -209,6 +206,14 @@ impl Shelves {
         let mut folders = volume.into_iter().chain(Shelf::ALL.map(|shelf| self.0.join(shelf.folder())));
         Ok(tokio::task::spawn_blocking(move || folders.try_for_each(files::sync)).await??)
     }
+}
+
+/// Joins a folder and a UID, and refuses any name that could lead out of the folder.
+pub fn child_path(folder: &Path, name: &str) -> Result<PathBuf> {
+    if name.is_empty() || !windvane::names::is_dns_label(&format!("u{name}")) {
+        return Err(Error::failed(format_args!("{name:?} is no UID")));
+    }
+    Ok(folder.join(name))
 }
 
 async fn fit(subvolume: &Path, limit: u64, owner: Option<u32>) -> Result<()> {

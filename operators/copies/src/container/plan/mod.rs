@@ -30,7 +30,7 @@ pub struct Request {
     /// In whole seconds, as the API has it.
     pub created: i64,
     pub wish: Wish,
-    /// Only then will it clear up after itself.
+    /// Whether the pool has its record. Only then will it clear up after itself, and run only once.
     pub is_accepted: bool,
 }
 
@@ -80,12 +80,22 @@ pub fn next(ledger: &Ledger, queue: &Queue, engine: Option<&EngineState>) -> Ste
         ..ledger.clone()
     };
     let fail = |why: &str| Step::Record(with(Stage::Ended, Some(why.into())));
-    let Some(request) = queue.requests.iter().find(|request| request.object.uid == operation.uid) else {
-        return match operation.stage {
-            Stage::Ended => begin(ledger, queue).unwrap_or(rest),
-            _ => fail("it was withdrawn"),
-        };
-    };
+    let request = queue.requests.iter().find(|request| request.object.uid == operation.uid);
+    // A request that is missing has been deleted, or has been orphaned or backed up and may return.
+    if request.is_none() {
+        match operation.stage {
+            Stage::Ended => return begin(ledger, queue).unwrap_or(rest),
+            // The data is unchanged, so the request can begin again if it returns.
+            Stage::Saving | Stage::Holding => {
+                return Step::Record(Ledger { operation: None, ..ledger.clone() });
+            }
+            // An engine that never starts must not hold up the next request.
+            Stage::Loading if queue.requests.iter().any(|request| request.is_accepted) => {
+                return fail("it was withdrawn while its data was being loaded");
+            }
+            Stage::Loading => {}
+        }
+    }
     match (operation.stage, engine) {
         // The next one would replace the record, of which this one has yet to hear.
         (Stage::Ended, _) => rest,
@@ -102,7 +112,7 @@ pub fn next(ledger: &Ledger, queue: &Queue, engine: Option<&EngineState>) -> Ste
         (_, None | Some(EngineState::Starting)) => Step::Start,
         (Stage::Saving, _) => Step::Save(
             operation.uid.clone(),
-            Ledger { revision: Some(request.object.clone()), ..with(Stage::Ended, None) },
+            Ledger { revision: request.map(|request| request.object.clone()), ..with(Stage::Ended, None) },
         ),
         (Stage::Loading, Some(EngineState::Serving)) => Step::Record(with(Stage::Ended, None)),
         (Stage::Loading, Some(EngineState::Failed(why))) => {
@@ -111,10 +121,21 @@ pub fn next(ledger: &Ledger, queue: &Queue, engine: Option<&EngineState>) -> Ste
     }
 }
 
+/// Ends the ledger's operation with a failure, and leaves the data as it is.
+pub fn refuse(ledger: &Ledger, why: String) -> Ledger {
+    let operation = ledger.operation.clone();
+    let operation =
+        operation.map(|operation| Operation { stage: Stage::Ended, failure: Some(why), ..operation });
+    Ledger { operation, ..ledger.clone() }
+}
+
 /// Within one second the API keeps no order. Saves then go first, which loses nothing.
+///
+/// Nothing begins until every request is accepted. One that is not may have been restored, and turn out to be older,
+/// or to be the save that another loads.
 fn begin(ledger: &Ledger, queue: &Queue) -> Option<Step> {
     let first = queue.requests.iter().min_by_key(|it| (it.created, it.wish != Wish::Save, &it.object.name));
-    let request = first.filter(|request| request.is_accepted)?;
+    let request = first.filter(|_| queue.requests.iter().all(|request| request.is_accepted))?;
     let (stage, revision, failure) = match &request.wish {
         Wish::Save => (Stage::Saving, ledger.revision.clone(), None),
         Wish::Reset => (Stage::Holding, ledger.revision.clone(), None),

@@ -139,7 +139,12 @@ impl World {
     }
 
     fn record(&mut self, ledger: Ledger) {
-        let at: usize = ledger.operation.as_ref().unwrap().uid.parse().unwrap();
+        let Some(operation) = &ledger.operation else {
+            assert_eq!((ledger.epoch, &ledger.revision), (self.ledger.epoch, &self.ledger.revision));
+            self.ledger = ledger;
+            return;
+        };
+        let at: usize = operation.uid.parse().unwrap();
         if self.begun.last() != Some(&at) {
             assert!(self.begun.last() < Some(&at), "a request runs out of turn, or again");
             self.begun.push(at);
@@ -211,4 +216,19 @@ fn within_one_second_a_save_goes_before_a_reset() {
         Queue { requests: vec![request("a", Wish::Reset), request("b", Wish::Save)], revisions: Vec::new() };
     let Step::Record(ledger) = next(&Ledger::default(), &queue, None) else { panic!("nothing begins") };
     assert_eq!(ledger.operation.unwrap().uid, "b");
+}
+
+#[test]
+fn a_restored_reset_that_was_loading_is_finished_before_its_request_has_found_its_record() {
+    let operation = Operation { uid: "first".into(), stage: Stage::Loading, revision: None, failure: None };
+    let ledger = Ledger { epoch: 2, revision: None, operation: Some(operation) };
+    let object = Reference { name: "back".into(), uid: "second".into() };
+    let restored = Request { object, created: 1, wish: Wish::Reset, is_accepted: false };
+    let queue = Queue { requests: vec![restored], revisions: Vec::new() };
+    assert_eq!(next(&ledger, &queue, None), Step::Start);
+
+    let serving = Some(&EngineState::Serving);
+    let Step::Record(ended) = next(&ledger, &queue, serving) else { panic!("the reset does not end") };
+    assert_eq!((ended.epoch, ended.operation.clone().unwrap().failure), (2, None));
+    assert_eq!(next(&ended, &queue, serving), Step::Rest);
 }
