@@ -5,6 +5,8 @@ steps:
   - wait: {kind: HostedCluster, name: team-a, condition: Hibernating}
   - patch: {kind: HostedCluster, name: team-a, with: {spec: {hibernate: false}}}
   - wait: {kind: HostedCluster, name: team-a, condition: Ready}
+  - delete: {kind: HostedCluster, name: team-a}
+  - wait: {kind: HostedCluster, name: team-a, gone: true}
 exempt:
   - {kind: Secret, name: keys, from: [child-deleted, child-edited], why: lost keys are never silently made anew}
   - {kind: Namespace, from: [child-deleted], why: it has the keys and the data}

@@ -17,6 +17,7 @@ mod cluster;
 mod deployment;
 mod keys;
 mod machine;
+mod record;
 mod ssh;
 mod tenant;
 mod vault;

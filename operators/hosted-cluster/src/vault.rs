@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use windvane::{
     Credentials,
     access::{Owns, Reads},
+    jiff::Timestamp,
     k8s_openapi::ByteString,
     kube::core::ObjectMeta,
     prelude::*,
@@ -21,7 +22,7 @@ use windvane_stateful::{
     store::{self, Location},
 };
 
-use crate::keys;
+use crate::{keys, tenant};
 
 const FORMAT: u32 = 1;
 const ROUNDS: NonZero<u32> = NonZero::new(600_000).unwrap();
@@ -36,6 +37,39 @@ pub struct Contents {
     pub snapshot: String,
     /// In the order of [`keys::ALL`].
     pub keys: [String; 6],
+}
+
+impl Contents {
+    /// Whether this is a backup of the cluster of that name. The path of etcd's snapshot begins with the
+    /// cluster's namespace, and is sealed with the keys.
+    pub fn is_of(&self, cluster: &str) -> bool {
+        self.snapshot.split_once('/').is_some_and(|(namespace, _)| namespace == tenant::namespace(cluster))
+    }
+
+    /// The keys for a cluster that is restored from this backup. A cluster of another name gets new ones, but for
+    /// the key that its Secrets are encrypted with.
+    pub fn keys_for(&self, cluster: &str, now: Timestamp) -> Result<[Vec<u8>; 6]> {
+        let mut chosen = keys::generate(now)?;
+        for ((name, own), stored) in keys::ALL.iter().zip(&mut chosen).zip(&self.keys) {
+            if self.is_of(cluster) || *name == keys::ENCRYPTION {
+                *own = stored.clone().into_bytes();
+            }
+        }
+        Ok(chosen)
+    }
+
+    /// Whether `held` can have come from [`Self::keys_for`].
+    pub fn has_given(&self, cluster: &str, held: &Credentials) -> bool {
+        keys::ALL.iter().zip(&self.keys).all(|(name, stored)| {
+            let is_inherited = self.is_of(cluster) || *name == keys::ENCRYPTION;
+            held.text(name).is_ok_and(|own| (own == stored) == is_inherited)
+        })
+    }
+}
+
+/// The path of a backup's own file, given that of its snapshot.
+pub fn file_beside(snapshot: &str) -> String {
+    format!("{}.json", snapshot.trim_end_matches(".db"))
 }
 
 #[derive(Serialize, Deserialize)]
@@ -163,9 +197,7 @@ mod tests {
     fn the_backup_of_every_release_opens() {
         let (version, snapshot) = ("1.34.3".parse().unwrap(), "a.db".to_owned());
         if let Some(folder) = stored::to_record() {
-            let keys = keys::generate(windvane::jiff::Timestamp::now())
-                .unwrap()
-                .map(|key| String::from_utf8(key).unwrap());
+            let keys = keys::generate(Timestamp::now()).unwrap().map(|key| String::from_utf8(key).unwrap());
             let contents =
                 Contents { version, network: Network::default(), snapshot: snapshot.clone(), keys };
             fs::write(folder.join("backup.json"), seal(&contents, "not a secret").unwrap()).unwrap();
@@ -179,6 +211,23 @@ mod tests {
             for (name, key) in keys::ALL.iter().zip(opened.keys) {
                 assert_eq!(key.contains("CERTIFICATE"), name.ends_with(".crt"), "{name}");
                 assert_eq!(key.starts_with("-----BEGIN"), *name != keys::ENCRYPTION, "{name}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_stored_backup_gives_its_credentials_only_to_a_cluster_of_the_same_name() {
+        for folder in stored::releases() {
+            let mut contents =
+                unseal(&fs::read(folder.join("backup.json")).unwrap(), "not a secret").unwrap();
+            contents.snapshot = "hosted-first/etcd/20261227T121500Z-nightly-backup-98a06641.db".into();
+            for (cluster, inherited) in [("first", &keys::ALL[..]), ("firs", &[keys::ENCRYPTION])] {
+                let chosen = contents.keys_for(cluster, Timestamp::now()).unwrap();
+                let same = (0..6).filter(|&at| chosen[at] == contents.keys[at].as_bytes());
+                assert_eq!(Vec::from_iter(same.map(|at| keys::ALL[at])), inherited);
+                let held = Credentials::from(build::secret("keys", keys::ALL.into_iter().zip(chosen)));
+                assert_eq!(contents.has_given("first", &held), cluster == "first");
+                assert_eq!(contents.has_given("firs", &held), cluster == "firs");
             }
         }
     }

@@ -6,7 +6,7 @@ use windvane_stateful::{pods::PodSettings, store::Location};
 use crate::{Vault, Version};
 
 /// A Kubernetes cluster whose control plane runs as pods, in the namespace `hosted-<name>`. Deleting it deletes
-/// its machines and its data.
+/// its machines and its data, unless it is deleted with `--cascade=orphan`.
 #[windvane::resource(
     group = "hosted.windvane.dev",
     version = "v1alpha1",
@@ -163,6 +163,8 @@ pub struct Restore {
 /// What the operator last saw of a cluster.
 #[windvane::status]
 pub struct HostedClusterStatus {
+    /// What Machines and SshHosts know it by: the UID that it was first created with. A restore does not change it.
+    pub id: Option<String>,
     /// Where its control plane is.
     pub namespace: Option<String>,
     /// The Secret there whose key `value` is an admin's kubeconfig.

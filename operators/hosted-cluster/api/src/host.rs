@@ -37,9 +37,10 @@ pub struct SshHostSpec {
 /// Who has a host, and who has had it.
 #[windvane::status]
 pub struct SshHostStatus {
-    /// The Machine that has it.
+    /// The Machine that has it, with the Machine's `status.id` as `uid`.
     pub machine: Option<Reference>,
-    /// The cluster that has had root on it since it was last fresh.
+    /// The cluster that has had root on it since it was last fresh, with the cluster's `status.id` as `uid`.
+    /// The name is `(unknown)` if the host does not match what is recorded about it.
     pub used_by: Option<Reference>,
     /// How often it has been given back.
     pub uses: u32,

@@ -139,7 +139,9 @@ pub struct MachineSpec {
 pub struct MachineStatus {
     /// How far it is.
     pub phase: MachinePhase,
-    /// Its cluster.
+    /// What its SshHost knows it by: the UID that it was first created with. A restore does not change it.
+    pub id: Option<String>,
+    /// Its cluster, with the cluster's `status.id` as `uid`.
     pub cluster: Option<Reference>,
     /// The host that it has, or asks for.
     pub host: Option<String>,
@@ -153,7 +155,7 @@ pub struct MachineStatus {
 
 /// How far a Machine is.
 #[windvane::schema]
-#[derive(Copy, Default)]
+#[derive(Copy, Default, PartialOrd)]
 pub enum MachinePhase {
     /// It has no host.
     #[default]

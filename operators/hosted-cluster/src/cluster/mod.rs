@@ -4,17 +4,29 @@ mod addons;
 mod objects;
 mod observe;
 mod plan;
+mod record;
+mod revoke;
 mod secrets;
+mod service;
 
 use addons::Addons;
 use etcd_api::EtcdCluster;
-use hosted_cluster_api::{HostedCluster, Machine, MachineDeployment, Snapshot};
+use hosted_cluster_api::{HostedCluster, Machine, MachineDeployment, Network, Snapshot};
 pub use objects::service_address;
 use objects::{API_SERVER, CONTROLLER_MANAGER, Objects};
 use observe::{Address, MACHINES};
 pub use plan::KUBELET_SKEW;
+use record::{ClusterRecord, RestoreRecord, RestoreStage};
+pub use record::{identity, identity_in};
 use secrets::{Digests, Issuer};
-use windvane::{Credentials, k8s_openapi::api::core::v1::ServiceAccount, kube::Api, prelude::*};
+use windvane::{
+    Credentials,
+    futures::future::try_join_all,
+    k8s_openapi::api::core::v1::ServiceAccount,
+    kube::{Api, api::PropagationPolicy},
+    prelude::*,
+    tracing,
+};
 use windvane_stateful::pods::{PodReading, Users, refusal};
 
 use crate::{keys, tenant, vault};
@@ -24,6 +36,10 @@ pub const ETCD: &str = "etcd";
 const RESTORE: &str = "restore";
 /// Nothing watches what is inside a cluster, or what its name resolves to.
 const ADDONS_AGAIN: Duration = Duration::from_secs(300);
+/// How often a cluster that refuses its `restore` is reconciled, so that it goes on serving the data it has.
+const REFUSED_AGAIN: Duration = Duration::from_secs(30);
+/// The condition of a cluster that is being deleted together with its control plane.
+const DELETING: &str = "Deleting";
 
 pub struct Clusters {
     pub flags: Users,
@@ -46,25 +62,51 @@ impl Reconciler for Clusters {
                 Error::waiting("the etcd operator is not installed").with_reason("EtcdOperatorMissing")
             );
         }
-        cx.apply(objects.own_namespace()).await?;
-        cx.status(|status| status.namespace = Some(objects.namespace.clone()));
-        let keys = &keys(objects, cx).await?;
-        let (service, etcd) = tokio::try_join!(cx.apply(objects.service()).into_future(), etcd(objects, cx))?;
-        let address = &Address::of(cluster, service)?;
         let machines = &cx.list(Query::<Machine>::all().indexed(&MACHINES, &cluster.name_any())).await?;
-        let digests = Issuer { cx, objects, keys, address, machines }.provide().await?;
+        let record = &mut ClusterRecord::open(objects, machines, cx).await?;
+        if record.network != cluster.spec.network {
+            return Err(Error::invalid(format_args!(
+                "the data in its namespace has the pods {} and the services {}: delete this HostedCluster with \
+                 `--cascade=orphan`, and apply it with that network",
+                record.network.pods, record.network.services
+            ))
+            .with_reason("NetworkRefused"));
+        }
+        let keys = &keys(objects, record, cx).await?;
+        let address = &Address::of(cluster, service::apply(objects, record, cx).await?)?;
+        let etcd = etcd(objects, record, cx).await?;
+        let is_isolated = record.restore_stage() == RestoreStage::RevokingCredentials
+            || observe::pods(cluster, cx)
+                .await?
+                .iter()
+                .any(|pod| revoke::is_isolated(pod) && !pod.has_finished());
+        let issuer = Issuer { cx, objects, keys, address, machines, is_isolated };
+        let digests = issuer.provide().await?;
         cx.status(|status| {
             status.endpoint = address.outer.as_ref().map(observe::Outer::url);
-            status.kubeconfig_secret = address.outer.as_ref().map(|_| objects.kubeconfig());
+            status.kubeconfig_secret =
+                (address.outer.is_some() && !is_isolated).then(|| objects.kubeconfig());
         });
-        match etcd {
-            Some(etcd) => serve(objects, &etcd, address, &digests, machines, cx).await,
+        let next = match etcd {
+            Some(etcd) => serve(&issuer, &etcd, &digests, record).await,
             None => hibernate(objects, cx).await,
+        };
+        if next.as_ref().err().is_none_or(Error::is_waiting) {
+            check_restore(objects, record, cx)?;
         }
+        next
     }
 
     async fn cleanup(&self, cluster: &HostedCluster, cx: &Context<Self>) -> Result<Next> {
+        if cx.deletion_policy() == Some(PropagationPolicy::Orphan) {
+            return Ok(Next::Done);
+        }
         let name = cluster.name_any();
+        // The Machines read these two, to know whether and how their nodes can be drained.
+        let api_server = cx.child::<Deployment>((&*tenant::namespace(&name), API_SERVER)).await?;
+        report_replicas(api_server.as_ref(), cx);
+        cx.condition(DELETING, true, "Deleted", "");
+        cx.checkpoint().await?;
         for deployment in cx.list(Query::<MachineDeployment>::all()).await? {
             if deployment.spec.cluster_name == name && !deployment.is_deleted() {
                 cx.delete(&deployment).await?;
@@ -95,87 +137,130 @@ impl Reconciler for Clusters {
     }
 }
 
-/// New ones, or those of the backup. The status says that there are some before any data depends on them.
-async fn keys(objects: &Objects<'_>, cx: &Cx) -> Result<Credentials> {
-    let (spec, keys_made, now) = (&objects.cluster.spec, cx.status(|status| status.keys_made), cx.now());
-    let (key, mut restored) = ((&*objects.namespace, keys::SECRET), None);
-    if !keys_made {
-        let contents = match &spec.restore {
-            Some(restore) => {
-                Some((restore, vault::Opened::new(&restore.from, cx).await?.read(&restore.file).await?))
-            }
-            None => None,
-        };
-        if let Some((_, contents)) =
-            contents.as_ref().filter(|(_, contents)| contents.network != spec.network)
-        {
-            let (pods, services) = (&contents.network.pods, &contents.network.services);
-            return Err(Error::invalid(format_args!(
-                "its network must be the backup's, with pods {pods} and services {services}"
-            )));
-        }
-        // Keys from a pass that was cut off may be those of another `restore`.
-        if let Some(secret) = cx.child::<Secret>(key).await?
-            && let Some((_, contents)) = &contents
-            && Credentials::from(secret.clone()).text(keys::ALL[0]).ok() != Some(&contents.keys[0])
-        {
-            return cx
-                .delete(&secret)
-                .await
-                .and(Err(Error::poll("its keys are being restored", Duration::ZERO)));
-        }
-        cx.status(|status| {
-            status.api_server_version = contents.as_ref().map(|(_, contents)| contents.version);
-            status.restored_from = contents.as_ref().map(|(restore, contents)| Snapshot {
-                from: vault::as_lent(&restore.from, RESTORE),
-                file: contents.snapshot.clone(),
-            });
-        });
-        restored = contents.map(|(_, contents)| contents.keys.map(String::into_bytes));
-    }
+/// Whether a cluster is being deleted together with its control plane, which an orphaned cluster is not.
+pub fn is_ending(cluster: &HostedCluster) -> bool {
+    cluster.is_deleted() && cluster.status.iter().any(|status| status.condition(DELETING).is_some())
+}
+
+/// New ones, or those of the backup. The record says that there are some before any data depends on them.
+async fn keys(objects: &Objects<'_>, record: &mut ClusterRecord, cx: &Cx) -> Result<Credentials> {
+    let now = cx.now();
+    let restored = if record.keys_made { None } else { begin_restore(objects, record, cx).await? };
     let make = move || restored.map_or_else(|| keys::generate(now), Ok);
-    let keys = cx.credentials(key).generate(keys::ALL, make).in_use(keys_made).await?;
-    if !keys_made {
-        cx.status(|status| status.keys_made = true);
+    let secret = (&*objects.namespace, keys::SECRET);
+    let keys = cx.credentials(secret).generate(keys::ALL, make).in_use(record.keys_made).await?;
+    if !record.keys_made {
+        // From here on the API server refuses a change of `restore`, so there must have been none meanwhile.
+        cx.checkpoint().await?;
+        record.update(objects, cx, |record| record.keys_made = true).await?;
         cx.checkpoint().await?;
     }
     Ok(keys)
 }
 
+/// Records the backup that a new cluster starts from, if any, and returns the keys that the cluster gets.
+async fn begin_restore(
+    objects: &Objects<'_>,
+    record: &mut ClusterRecord,
+    cx: &Cx,
+) -> Result<Option<[Vec<u8>; 6]>> {
+    let spec = &objects.cluster.spec;
+    let name = objects.cluster.name_any();
+    let restored = match &spec.restore {
+        Some(restore) => {
+            Some((restore, vault::Opened::new(&restore.from, cx).await?.read(&restore.file).await?))
+        }
+        None => None,
+    };
+    let contents = restored.as_ref().map(|(_, contents)| contents);
+    if let Some(Network { pods, services }) =
+        contents.map(|contents| &contents.network).filter(|network| **network != spec.network)
+    {
+        return Err(Error::invalid(format_args!(
+            "its network must be the backup's, with pods {pods} and services {services}"
+        )));
+    }
+    // Keys from a reconcile that was cut off may be those of another `restore`. No data depends on them yet.
+    if let Some(contents) = contents
+        && let Some(secret) = cx.fetch::<Secret>((&*objects.namespace, keys::SECRET)).await?
+        && !contents.has_given(&name, &secret.clone().into())
+    {
+        tracing::info!(snapshot = contents.snapshot, "deleting unused keys that are not those of the backup");
+        cx.delete(&secret).await?;
+        return Err(Error::poll("its keys are being restored", Duration::ZERO));
+    }
+    let restore = restored.as_ref().map(|(restore, contents)| RestoreRecord {
+        file: Some(restore.file.clone()),
+        snapshot: Snapshot { from: vault::as_lent(&restore.from, RESTORE), file: contents.snapshot.clone() },
+        stage: if contents.is_of(&name) {
+            RestoreStage::RemovingNodes
+        } else {
+            RestoreStage::RevokingCredentials
+        },
+    });
+    let change = |record: &mut ClusterRecord| {
+        record.api_server_version = contents.map(|contents| contents.version);
+        record.restore = restore;
+    };
+    record.update(objects, cx, change).await?;
+    contents.map(|contents| contents.keys_for(&name, cx.now())).transpose()
+}
+
+/// Fails if `spec.restore` names a backup that the data did not come from. The API server cannot refuse that when
+/// the HostedCluster is re-created over a namespace that has data.
+fn check_restore(objects: &Objects<'_>, record: &ClusterRecord, cx: &Cx) -> Result<()> {
+    let Some(wanted) = &objects.cluster.spec.restore else { return Ok(()) };
+    if record.restore.as_ref().is_some_and(|restore| restore.file.as_ref() == Some(&wanted.file)) {
+        return Ok(());
+    }
+    cx.wake_by(cx.now() + REFUSED_AGAIN);
+    Err(Error::invalid(format_args!(
+        "the namespace {} has data that is not from {}: remove `restore` to keep that data, or delete this \
+         HostedCluster with its data and apply it again",
+        objects.namespace, wanted.file
+    ))
+    .with_reason("RestoreRefused"))
+}
+
 /// None if it is to hibernate.
-async fn etcd(objects: &Objects<'_>, cx: &Cx) -> Result<Option<EtcdCluster>> {
+async fn etcd(objects: &Objects<'_>, record: &ClusterRecord, cx: &Cx) -> Result<Option<EtcdCluster>> {
     let spec = &objects.cluster.spec;
     if spec.hibernate {
         return Ok(None);
     }
-    if let Some(restore) = spec.restore.as_ref().filter(|_| cx.status(|status| status.version.is_none())) {
+    if let Some(restore) = spec.restore.as_ref().filter(|_| record.restore_stage() != RestoreStage::Finished)
+    {
         vault::lend(&restore.from, &objects.namespace, RESTORE, cx).await?;
     }
-    cx.apply(objects.etcd(cx.status(|status| status.restored_from.clone()))?).await.map(Some)
+    let snapshot = record.restore.as_ref().map(|restore| restore.snapshot.clone());
+    cx.apply(objects.etcd(snapshot)?).await.map(Some)
+}
+
+fn report_replicas(api_server: Option<&Deployment>, cx: &Cx) {
+    let existing = api_server.and_then(|deployment| deployment.status.as_ref()?.replicas);
+    cx.status(|status| {
+        status.replicas = existing.unwrap_or(0).try_into().unwrap_or(u8::MAX);
+        status.ready_replicas =
+            api_server.map_or(0, |deployment| deployment.ready_replicas().try_into().unwrap_or(u8::MAX));
+    });
 }
 
 async fn serve(
-    objects: &Objects<'_>,
+    issuer: &Issuer<'_>,
     etcd: &EtcdCluster,
-    address: &Address,
     digests: &Digests,
-    machines: &[Machine],
-    cx: &Cx,
+    record: &mut ClusterRecord,
 ) -> Result<Next> {
+    let Issuer { cx, objects, address, machines, is_isolated, .. } = *issuer;
     let (cluster, namespace) = (objects.cluster, &*objects.namespace);
     cx.remove_condition("Hibernating");
     let pods = observe::pods(cluster, cx).await?;
     let live = cx.child::<Deployment>((namespace, API_SERVER)).await?;
     let servers = Vec::from_iter(pods.iter().filter(|pod| is_of(pod, API_SERVER)));
     let served = servers.iter().filter(|pod| pod.is_ready()).filter_map(|pod| observe::version(*pod)).max();
-    let (served, reached) = cx.status(|status| {
-        let existing = live.as_ref().and_then(|live| live.status.as_ref()?.replicas);
-        status.replicas = existing.unwrap_or(0).try_into().unwrap_or(u8::MAX);
-        status.ready_replicas =
-            live.as_ref().map_or(0, |live| live.ready_replicas().try_into().unwrap_or(u8::MAX));
-        status.api_server_version = status.api_server_version.max(served);
-        (status.api_server_version, status.version)
-    });
+    report_replicas(live.as_ref(), cx);
+    let served = served.max(record.api_server_version);
+    record.update(objects, cx, |record| record.api_server_version = served).await?;
     // A pod that is leaving still answers those who are connected to it.
     let api_servers = live.as_ref().filter(|live| live.is_ready()).and_then(observe::version);
     let api_servers = api_servers
@@ -188,7 +273,7 @@ async fn serve(
             .await?
             .as_ref()
             .and_then(observe::version),
-        reached,
+        reached: record.version,
         oldest_kubelet: machines.iter().map(|machine| machine.spec.worker.version).min(),
     };
     let versions = plan::versions(cluster.spec.version, seen);
@@ -204,12 +289,17 @@ async fn serve(
     let ways = Credentials::from(cx.require::<Secret>((namespace, &*binding.name)).await?);
     let first = ways.text("endpoints")?.split(',').next().unwrap_or_default();
     let endpoints = format!("{first},{}", ways.text("uri")?);
-    let deployments = <[Deployment; 3]>::from(tokio::try_join!(
-        cx.apply(objects.api_server(versions.api_server, &digests.api_server, &binding.name, &endpoints))
-            .into_future(),
-        cx.apply(objects.controller_manager(versions.followers, &digests.controller_manager)).into_future(),
-        cx.apply(objects.scheduler(versions.followers, &digests.scheduler)).into_future(),
-    )?);
+    let is_revoking = record.restore_stage() == RestoreStage::RevokingCredentials;
+    let api_server =
+        objects.api_server(versions.api_server, &digests.api_server, &binding.name, &endpoints, is_revoking);
+    let mut wanted = vec![api_server];
+    // An isolated API server would admit the controllers' pods without the tenant's policies.
+    if !is_isolated {
+        wanted.push(objects.controller_manager(versions.followers, &digests.controller_manager));
+        wanted.push(objects.scheduler(versions.followers, &digests.scheduler));
+    }
+    let deployments =
+        try_join_all(wanted.into_iter().map(|deployment| cx.apply(deployment).into_future())).await?;
     cx.apply(objects.budget()).await?;
     cx.prune().await?;
 
@@ -221,18 +311,32 @@ async fn serve(
             None => format!("{name} is starting"),
         }));
     }
+    if is_revoking {
+        let tenant = tenant::open(cx, &cluster.name_any()).await?;
+        tenant::briefly(revoke::revoke_credentials(tenant.client())).await?;
+        record.update(objects, cx, |record| record.set_restore_stage(RestoreStage::RemovingNodes)).await?;
+        cx.event(
+            "CredentialsRevoked",
+            "the tokens of the original cluster were removed from the restored data",
+        );
+        return Ok(Next::poll("its API servers are being restarted", Duration::ZERO));
+    }
+    if is_isolated {
+        return Ok(Next::wait("its API servers are being restarted"));
+    }
     let Some(outer) = &address.outer else { return Ok(Next::wait("its load balancer has no address")) };
     let tenant = tenant::open(cx, &cluster.name_any()).await?;
-    if cx.status(|status| status.restored_from.is_some() && status.version.is_none()) {
+    if record.restore_stage() == RestoreStage::RemovingNodes {
         // They were the original's, and would keep their pods from going elsewhere. No machine has joined yet.
         let nodes = Api::<Node>::all(tenant.client());
         tenant::briefly(async {
             Ok(nodes.delete_collection(&Default::default(), &Default::default()).await?)
         })
         .await?;
+        record.update(objects, cx, |record| record.set_restore_stage(RestoreStage::Finished)).await?;
     }
     if api_servers == Some(versions.followers) {
-        cx.status(|status| status.version = api_servers);
+        record.update(objects, cx, |record| record.version = api_servers).await?;
     }
     tenant::briefly(async {
         Addons::new(objects, outer, versions.followers).await?.apply(tenant.client()).await
@@ -248,9 +352,7 @@ async fn serve(
             cx.wake_by(cx.now() + ADDONS_AGAIN);
             Err(Error::invalid(why).with_reason("VersionRefused"))
         }
-        None if cx.status(|status| status.version) == Some(cluster.spec.version) => {
-            Ok(Next::After(ADDONS_AGAIN))
-        }
+        None if record.version == Some(cluster.spec.version) => Ok(Next::After(ADDONS_AGAIN)),
         None => Ok(Next::poll("it is being upgraded", Duration::from_secs(2))),
     }
 }

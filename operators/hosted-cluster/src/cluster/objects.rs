@@ -20,7 +20,7 @@ use windvane::{
 };
 use windvane_stateful::pods::{self, Users};
 
-use super::{ETCD, secrets::FRONT_PROXY_USER};
+use super::{ETCD, revoke::ISOLATION_FLAGS, secrets::FRONT_PROXY_USER};
 use crate::tenant;
 
 /// Each names a Secret, and all but the last a Deployment.
@@ -115,8 +115,15 @@ impl<'a> Objects<'a> {
         Ok(EtcdCluster { metadata: self.metadata(ETCD), spec, status: None })
     }
 
-    /// `binding` is etcd's Secret.
-    pub fn api_server(&self, version: Version, digest: &str, binding: &str, endpoints: &str) -> Deployment {
+    /// `binding` is etcd's Secret. `is_isolated` is for data that still has another cluster's credentials in it.
+    pub fn api_server(
+        &self,
+        version: Version,
+        digest: &str,
+        binding: &str,
+        endpoints: &str,
+        is_isolated: bool,
+    ) -> Deployment {
         let server = self
             .program(API_SERVER, version)
             .requests("100m", "256Mi")
@@ -134,7 +141,13 @@ impl<'a> Objects<'a> {
             "--client-ca-file=/keys/ca.crt",
             "--authorization-mode=Node,RBAC",
             "--enable-admission-plugins=NodeRestriction",
-            "--enable-bootstrap-token-auth",
+        ]);
+        let server = server.args(
+            if is_isolated { &ISOLATION_FLAGS[..] } else { &["--enable-bootstrap-token-auth"] }
+                .iter()
+                .copied(),
+        );
+        let server = server.args([
             "--allow-privileged",
             "--profiling=false",
             &format!("--service-cluster-ip-range={}", self.cluster.spec.network.services),

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     keys::{ACCOUNTS, AUTHORITY, ENCRYPTION, FRONT_PROXY},
-    tenant,
+    machine, tenant,
 };
 
 pub const FRONT_PROXY_USER: &str = "front-proxy-client";
@@ -39,6 +39,8 @@ pub struct Issuer<'a> {
     pub keys: &'a Credentials,
     pub address: &'a Address,
     pub machines: &'a [Machine],
+    /// Whether the admin's kubeconfig is withheld, because the cluster has another's credentials in it.
+    pub is_isolated: bool,
 }
 
 type Entries = Vec<(String, String)>;
@@ -86,7 +88,9 @@ impl Issuer<'_> {
                 .await
             },
             async {
-                let Some(outer) = &self.address.outer else { return Ok(String::new()) };
+                let Some(outer) = self.address.outer.as_ref().filter(|_| !self.is_isolated) else {
+                    return Ok(String::new());
+                };
                 let name = &self.objects.kubeconfig();
                 self.apply(name, self.login(name, client("kubernetes-admin", ADMINS), &outer.url()).await?)
                     .await
@@ -137,7 +141,7 @@ impl Issuer<'_> {
         hosts.extend(self.address.outer.iter().map(|outer| outer.host.clone()));
         hosts.extend(objects.cluster.spec.expose.other_names.iter().flatten().cloned());
         // Until they are replaced, machines go on using the address that they were given.
-        let given = self.machines.iter().filter_map(|machine| machine.status.as_ref()?.endpoint.as_deref());
+        let given = self.machines.iter().filter_map(|machine| machine::state(machine).endpoint);
         hosts.extend(
             given.filter_map(|url| Some(url.strip_prefix("https://")?.rsplit_once(':')?.0.to_owned())),
         );

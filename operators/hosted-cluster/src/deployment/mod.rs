@@ -4,9 +4,24 @@ mod plan;
 
 use hosted_cluster_api::{HostedCluster, Machine, MachineDeployment, MachinePhase, MachineSpec, Worker};
 use plan::{Health, Member, Step, Wish};
-use windvane::{k8s_openapi::apimachinery::pkg::util::intstr::IntOrString, prelude::*};
+use serde::{Deserialize, Serialize};
+use windvane::{k8s_openapi::apimachinery::pkg::util::intstr::IntOrString, prelude::*, tracing};
 
-use crate::machine;
+use crate::{
+    machine,
+    record::{self, ANNOTATION},
+};
+
+/// How long a restored MachineDeployment waits for its Machines, which a backup tool restores after it.
+const RESTORE_GRACE: Duration = Duration::from_secs(300);
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct DeploymentRecord {
+    last_number: u32,
+    /// How many Machines it has that are not being deleted.
+    machines: usize,
+}
 
 pub struct Deployments;
 
@@ -19,18 +34,14 @@ impl Reconciler for Deployments {
         let cluster = cx.require::<HostedCluster>(&spec.cluster_name).await?;
         let members =
             Vec::from_iter(machines.iter().map(|machine| member(deployment, &cluster, machine, cx)));
+        let last = update_record(deployment, &members, cx).await?;
         let count =
             |is: fn(&&Member) -> bool| members.iter().filter(is).count().try_into().unwrap_or(u16::MAX);
-        let (last, is_done) = cx.status(|status| {
+        let is_done = cx.status(|status| {
             (status.replicas, status.ready_replicas) =
                 (count(|_| true), count(|it| it.health == Health::Ready));
             status.up_to_date_replicas = count(|it| it.is_current && it.health != Health::Leaving);
-            status.last_number =
-                members.iter().map(|member| member.number).fold(status.last_number, u32::max);
-            (
-                status.last_number,
-                [status.replicas, status.ready_replicas, status.up_to_date_replicas] == [spec.replicas; 3],
-            )
+            [status.replicas, status.ready_replicas, status.up_to_date_replicas] == [spec.replicas; 3]
         });
         if cluster.spec.hibernate || cluster.is_deleted() {
             return Ok(Next::wait(format_args!(
@@ -71,6 +82,7 @@ impl Reconciler for Deployments {
                 cx.apply(make(&name, spec.template.spec.clone())).await?;
             }
             Step::Delete(number) => {
+                tracing::info!(number, ?wish, ?members, "deleting a machine");
                 for (machine, _) in
                     machines.iter().zip(&members).filter(|(_, member)| member.number == number)
                 {
@@ -93,17 +105,43 @@ impl Reconciler for Deployments {
     }
 }
 
+/// Returns the highest number that a Machine has had. After a restore it first waits for the Machines that the
+/// deployment had, since each one that it created in their place would use up a fresh host.
+async fn update_record(
+    deployment: &MachineDeployment,
+    members: &[Member],
+    cx: &Context<Deployments>,
+) -> Result<u32> {
+    let recorded: DeploymentRecord = record::read(deployment).unwrap_or_default();
+    let reported = cx.status(|status| status.last_number);
+    let machines = members.iter().filter(|member| member.health != Health::Leaving).count();
+    let deadline = deployment.creation_timestamp().map_or(cx.now(), |created| created.0 + RESTORE_GRACE);
+    // A restored object has a record and no status.
+    if reported == 0 && members.len() < recorded.machines && cx.now() < deadline {
+        cx.wake_by(deadline);
+        return Err(Error::waiting(format_args!(
+            "{} of its {} Machines have been restored, and it waits for the rest until {deadline}",
+            members.len(),
+            recorded.machines
+        ))
+        .with_reason("MachinesMissing"));
+    }
+    let last_number =
+        members.iter().map(|member| member.number).fold(reported.max(recorded.last_number), u32::max);
+    let record = DeploymentRecord { last_number, machines };
+    cx.remember(ANNOTATION, &record::encode(&deployment.name_any(), &record)?).await?;
+    cx.status(|status| status.last_number = last_number);
+    Ok(last_number)
+}
+
 fn member(
     deployment: &MachineDeployment,
     cluster: &HostedCluster,
     machine: &Machine,
     cx: &Context<Deployments>,
 ) -> Member {
-    let (wanted, own, status) = (
-        &deployment.spec.template.spec,
-        &machine.spec.worker,
-        machine.status.clone().unwrap_or_default().fields,
-    );
+    let (wanted, own, status) =
+        (&deployment.spec.template.spec, &machine.spec.worker, machine::state(machine));
     let endpoint = cluster.status.as_ref().and_then(|status| status.endpoint.as_ref());
     let has_moved = status.endpoint.as_ref().zip(endpoint).is_some_and(|(given, now)| given != now);
     let patience = Duration::from_secs(deployment.spec.replace_after_seconds.into());

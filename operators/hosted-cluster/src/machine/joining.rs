@@ -29,6 +29,8 @@ const SERVING: &str = "kubernetes.io/kubelet-serving";
 
 pub struct Joining<'a> {
     pub machine: &'a Machine,
+    /// The machine's `status.id`.
+    pub id: String,
     pub client: Client,
 }
 
@@ -92,7 +94,7 @@ impl Joining<'_> {
 
     /// Its id, and its Secret.
     fn token_names(&self) -> (String, String) {
-        let id = names::digest(self.machine.uid().unwrap_or_default())[..6].to_owned();
+        let id = names::digest(&self.id)[..6].to_owned();
         let secret = format!("bootstrap-token-{id}");
         (id, secret)
     }

@@ -3,23 +3,26 @@
 mod drain;
 mod joining;
 mod provider;
+mod record;
 
 use clap::Args;
 use drain::Manner;
 use hosted_cluster_api::{HostedCluster, Machine, MachinePhase, Reference, SshHost, Version};
-pub use joining::JOINERS;
-use joining::{Joining, absent_is_fine};
+use joining::Joining;
+pub use joining::{JOINERS, absent_is_fine};
 pub use provider::{Join, Provider};
+pub use record::state;
 use windvane::{
     Credentials,
     k8s_openapi::{api::core::v1::NodeCondition, apimachinery::pkg::apis::meta::v1::Time},
-    kube::Api,
+    kube::{Api, Client, api::PropagationPolicy},
     prelude::*,
     serde_json::json,
+    tracing,
 };
 
 use crate::{
-    cluster::{KUBELET_SKEW, service_address},
+    cluster::{self, KUBELET_SKEW, service_address},
     tenant::{self, briefly},
 };
 
@@ -47,31 +50,45 @@ pub struct Machines {
 
 pub type Cx = Context<Machines>;
 
-#[windvane::reconciler(reads(HostedCluster, Secret, SshHost), deletes(Machine))]
+#[windvane::reconciler(reads(HostedCluster, Namespace, Secret, SshHost))]
 impl Reconciler for Machines {
     type Resource = Machine;
 
     async fn reconcile(&self, machine: &Machine, cx: &Context<Self>) -> Result<Next> {
+        cx.status(|status| *status = state(machine));
+        record::save(machine, cx).await?;
         // Only what is seen through an API that answers counts against a node.
         let unready_since = cx.status(|status| status.not_ready_since.take()).unwrap_or(Time(cx.now()));
         let is_unready = || cx.status(|status| status.not_ready_since = Some(unready_since.clone()));
         let (name, cluster) =
             (&machine.name_any(), &cx.require::<HostedCluster>(&machine.spec.cluster_name).await?);
-        if cx.status(|status| status.cluster.iter().any(|own| *own != Reference::to(cluster))) {
-            return cx.delete(machine).await.and(Err(Error::waiting("its cluster is gone")));
+        let identity = cluster::identity(cluster).ok_or_else(|| Error::waiting(cluster.why_not_ready()))?;
+        if cx.status(|status| *status.cluster.get_or_insert(identity.clone()) != identity) {
+            return Err(Error::invalid(format_args!(
+                "it belongs to an earlier HostedCluster {}: restore that cluster with its namespace, or delete \
+                 this Machine to have its host wiped",
+                identity.name
+            ))
+            .with_reason("ClusterReplaced"));
         }
+        let provider = provider::of(machine, cx)?;
+        let has_host = phase(cx) != MachinePhase::Pending || provider.find_own().await?;
         if !tenant::is_serving(cluster) {
             return Err(Error::waiting(format_args!("HostedCluster {} does not serve", cluster.name_any())));
         }
-        let provider = provider::of(machine, cx)?;
+        let tenant = tenant::open(cx, &cluster.name_any()).await?;
         if phase(cx) == MachinePhase::Pending {
             admit(cluster, machine.spec.worker.version)?;
-            cx.status(|status| status.cluster = Some(Reference::to(cluster)));
-            provider.acquire().await?;
-            advance(cx, MachinePhase::Provisioning).await?;
+            let node = briefly(tenant.get::<Node>(name)).await?;
+            match node.filter(|node| kubelet_version(node).is_some()) {
+                Some(node) => take_over_node(machine, cluster, &node, has_host, cx).await?,
+                None => {
+                    provider.acquire().await?;
+                    advance(machine, cx, MachinePhase::Provisioning).await?;
+                }
+            }
         }
-        let tenant = tenant::open(cx, &cluster.name_any()).await?;
-        let joining = Joining { machine, client: tenant.client() };
+        let joining = joining(machine, tenant.client(), cx);
         if phase(cx) == MachinePhase::Provisioning {
             let token = briefly(joining.token()).await?;
             cx.conceal(&token);
@@ -79,7 +96,7 @@ impl Reconciler for Machines {
             is_unready();
             let addresses = provider.install(&join).await?;
             cx.status(|status| (status.addresses, status.endpoint) = (addresses, Some(endpoint)));
-            advance(cx, MachinePhase::Provisioned).await?;
+            advance(machine, cx, MachinePhase::Provisioned).await?;
         }
 
         let addresses = cx.status(|status| status.addresses.clone());
@@ -92,7 +109,7 @@ impl Reconciler for Machines {
         };
         if phase(cx) == MachinePhase::Provisioned {
             briefly(joining.withdraw_token()).await?;
-            cx.status(|status| status.phase = MachinePhase::Running);
+            advance(machine, cx, MachinePhase::Running).await?;
         }
         let labels = machine.spec.worker.node_labels.iter().flatten();
         briefly(tenant.edit::<Node>(name, |_| {
@@ -112,30 +129,28 @@ impl Reconciler for Machines {
     }
 
     async fn cleanup(&self, machine: &Machine, cx: &Context<Self>) -> Result<Next> {
-        let (name, own) = (&machine.name_any(), cx.status(|status| status.cluster.clone()));
-        let cluster = cx
-            .get::<HostedCluster>(&machine.spec.cluster_name)
-            .await?
-            .filter(|it| Some(Reference::to(it)) == own);
-        let is_ending = cluster.as_ref().is_none_or(Object::is_deleted);
+        if cx.deletion_policy() == Some(PropagationPolicy::Orphan) {
+            return Ok(Next::Done);
+        }
+        cx.status(|status| *status = state(machine));
+        let name = &machine.name_any();
+        let provider = provider::of(machine, cx)?;
+        let has_host = phase(cx) != MachinePhase::Pending || provider.find_own().await?;
+        let ControlPlane { is_serving, is_ending } = ControlPlane::of(machine, cx).await?;
         let waited = |limit: Duration| {
             let deleted = [machine.metadata.deletion_timestamp.as_ref()].into_iter().flatten();
             deleted.map(|time| time.0 + limit).any(|end| end <= cx.now())
         };
-        let client = match cluster.filter(|_| phase(cx) != MachinePhase::Pending) {
-            Some(cluster) if tenant::is_serving(&cluster) => {
-                match tenant::open(cx, &cluster.name_any()).await {
-                    Err(_) if is_ending => None,
-                    tenant => Some(tenant?.client()),
-                }
+        let cluster = &machine.spec.cluster_name;
+        let client = if has_host && is_serving {
+            match tenant::open(cx, cluster).await {
+                Err(_) if is_ending => None,
+                tenant => Some(tenant?.client()),
             }
-            Some(cluster) if !is_ending => {
-                return Err(Error::waiting(format_args!(
-                    "HostedCluster {} does not serve",
-                    cluster.name_any()
-                )));
-            }
-            _ => None,
+        } else if has_host && !is_ending {
+            return Err(Error::waiting(format_args!("HostedCluster {cluster} does not serve")));
+        } else {
+            None
         };
 
         if let Some(client) = client.as_ref().filter(|_| phase(cx) != MachinePhase::Releasing) {
@@ -164,12 +179,13 @@ impl Reconciler for Machines {
             }
         }
         if phase(cx) != MachinePhase::Releasing {
-            advance(cx, MachinePhase::Releasing).await?;
+            tracing::info!(has_host, is_serving, is_ending, "the machine gives up its host");
+            advance(machine, cx, MachinePhase::Releasing).await?;
         }
-        provider::of(machine, cx)?.release().await?;
+        provider.release().await?;
         if let Some(client) = client.filter(|_| !is_ending) {
             briefly(async {
-                Joining { machine, client: client.clone() }.withdraw_token().await?;
+                joining(machine, client.clone(), cx).withdraw_token().await?;
                 absent_is_fine(Api::<Node>::all(client).delete(name, &Default::default()).await)
             })
             .await?;
@@ -209,6 +225,86 @@ impl Machines {
     }
 }
 
+/// The control plane that a deleted Machine has joined.
+struct ControlPlane {
+    is_serving: bool,
+    /// Whether the control plane is gone, or is being deleted.
+    is_ending: bool,
+}
+
+impl ControlPlane {
+    async fn of(machine: &Machine, cx: &Cx) -> Result<Self> {
+        const GONE: ControlPlane = ControlPlane { is_serving: false, is_ending: true };
+        let name = &machine.spec.cluster_name;
+        let own = cx.status(|status| status.cluster.clone());
+        let is_another = |identity: Option<Reference>| identity.is_some() && identity != own;
+        if let Some(cluster) = cx.get::<HostedCluster>(name).await? {
+            if is_another(cluster::identity(&cluster)) {
+                return Ok(GONE);
+            }
+            return Ok(Self {
+                is_serving: tenant::is_serving(&cluster),
+                is_ending: cluster::is_ending(&cluster),
+            });
+        }
+        // The control plane of an orphaned cluster still runs, and its nodes are drained as usual.
+        let namespace = cx.get::<Namespace>(tenant::namespace(name)).await?;
+        let orphan = namespace.filter(|namespace| !namespace.is_deleted());
+        match orphan.as_ref().and_then(cluster::identity_in) {
+            Some(identity) if Some(&identity) == own.as_ref() => {
+                Ok(Self { is_serving: true, is_ending: false })
+            }
+            _ => Ok(GONE),
+        }
+    }
+}
+
+/// Takes back a Node that has joined already, for a Machine that was re-created without its record. The Machine
+/// must not get another host, since two kubelets would then share one Node.
+async fn take_over_node(
+    machine: &Machine,
+    cluster: &HostedCluster,
+    node: &Node,
+    has_host: bool,
+    cx: &Cx,
+) -> Result<()> {
+    let provider = provider::of(machine, cx)?;
+    let reported = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
+    let reported = Vec::from_iter(reported.filter_map(|address| address.address.parse().ok()));
+    if !has_host && !provider.find_at(&reported).await? {
+        return Err(Error::waiting(
+            "its cluster has a Node of this name, and no SshHost has that Node's host: restore the SshHost or \
+             apply it again, or delete the Node to have another host used",
+        )
+        .with_reason("NodeExists"));
+    }
+    let Some(addresses) = provider.installed().await? else {
+        return advance(machine, cx, MachinePhase::Provisioning).await;
+    };
+    let running = kubelet_version(node).and_then(|version| version.parse::<Version>().ok());
+    if let Some(running) = running.filter(|running| *running != machine.spec.worker.version) {
+        return Err(Error::invalid(format_args!(
+            "its host runs the kubelet {running}: delete this Machine to have the node replaced, or orphan it and \
+             apply it with that version"
+        ))
+        .with_reason("VersionRefused"));
+    }
+    cx.status(|status| {
+        status.addresses = addresses;
+        status.endpoint = cluster.status.as_ref().and_then(|status| status.endpoint.clone());
+    });
+    advance(machine, cx, MachinePhase::Running).await
+}
+
+/// `None` for a Node that no kubelet has registered.
+fn kubelet_version(node: &Node) -> Option<&str> {
+    Some(&*node.status.as_ref()?.node_info.as_ref()?.kubelet_version).filter(|version| !version.is_empty())
+}
+
+fn joining<'a>(machine: &'a Machine, client: Client, cx: &Cx) -> Joining<'a> {
+    Joining { machine, id: cx.status(|status| status.id.clone()).unwrap_or_default(), client }
+}
+
 /// Waits until the version skew policy lets a kubelet join.
 pub fn admit(cluster: &HostedCluster, kubelet: Version) -> Result<()> {
     match cluster.status.as_ref().and_then(|status| status.version).filter(|_| !cluster.is_deleted()) {
@@ -227,9 +323,10 @@ fn phase(cx: &Cx) -> MachinePhase {
     cx.status(|status| status.phase)
 }
 
-async fn advance(cx: &Cx, phase: MachinePhase) -> Result<()> {
+async fn advance(machine: &Machine, cx: &Cx, phase: MachinePhase) -> Result<()> {
     cx.status(|status| status.phase = phase);
-    cx.checkpoint().await
+    cx.checkpoint().await?;
+    record::save(machine, cx).await
 }
 
 fn readiness(node: &Node) -> Option<&NodeCondition> {

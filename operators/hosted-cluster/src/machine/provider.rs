@@ -1,5 +1,7 @@
 //! What a source of hosts must do.
 
+use std::net::IpAddr;
+
 use async_trait::async_trait;
 use hosted_cluster_api::{Machine, Version};
 use windvane::{Result, prelude::Error};
@@ -11,6 +13,16 @@ use crate::ssh;
 /// with [`Error::waiting`].
 #[async_trait]
 pub trait Provider: Send + Sync {
+    /// Looks for a host that is held for a Machine of this name and cluster, and names it in the machine's
+    /// status. Returns whether there is one. A Machine that is re-created from its manifest finds its host so.
+    async fn find_own(&self) -> Result<bool>;
+
+    /// The same by the addresses of the machine's Node, for when no record says which host the machine had.
+    async fn find_at(&self, addresses: &[IpAddr]) -> Result<bool>;
+
+    /// Returns the addresses of the machine's host, if the machine's kubelet is installed there already.
+    async fn installed(&self) -> Result<Option<Vec<String>>>;
+
     /// Gets the machine a host that no other cluster has had, and names it in the machine's status.
     async fn acquire(&self) -> Result<()>;
 

@@ -3,19 +3,24 @@
 //! A Machine asks for a host in its own status. The host's own pass grants that to one of those who ask, and
 //! later cleans the host, so that one object decides about each host, and goes on trying when the Machine is gone.
 
+mod host;
+mod plan;
+mod record;
 mod shell;
 
+use std::net::IpAddr;
+
 use async_trait::async_trait;
-use hosted_cluster_api::{Machine, MachinePhase, Reference, SshHost, SshHostStatus, SshPool};
+pub use host::Hosts;
+use hosted_cluster_api::{Machine, Reference, SshHost, SshPool};
+use plan::{Found, is_open_to, unknown_tenant};
 use shell::Shell;
 use windvane::prelude::*;
 
 use crate::machine::{Cx, Join, Provider};
 
-const BY_HOST: Index<Machine> =
-    Index::new("host", |machine| machine.status.iter().filter_map(|it| it.host.clone()).collect());
-const CHECK_AGAIN: Duration = Duration::from_secs(60);
-const TRY_AGAIN: Duration = Duration::from_secs(10);
+/// How many of a host's addresses are read.
+const MAX_ADDRESSES: usize = 64;
 
 /// A Machine's side.
 pub struct Pool<'a> {
@@ -26,6 +31,46 @@ pub struct Pool<'a> {
 
 #[async_trait]
 impl Provider for Pool<'_> {
+    async fn find_own(&self) -> Result<bool> {
+        let cluster = self.cx.status(|status| status.cluster.clone());
+        let is_of_cluster = |tenant: &Reference| match &cluster {
+            Some(cluster) => tenant == cluster,
+            None => tenant.name == self.machine.spec.cluster_name,
+        };
+        for host in self.cx.list(Query::<SshHost>::all()).await? {
+            let tenant = host.status.as_ref().and_then(|status| status.used_by.clone()).filter(is_of_cluster);
+            if (self.has(&host) || tenant.is_some()) && self.take_over(&host) {
+                self.cx.status(|status| status.cluster = cluster.or(tenant));
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    async fn find_at(&self, addresses: &[IpAddr]) -> Result<bool> {
+        for host in self.cx.list(Query::<SshHost>::all()).await? {
+            if host.status.iter().all(|status| status.used_by != Some(unknown_tenant())) {
+                continue;
+            }
+            let resolved = tokio::net::lookup_host((host.spec.address.trim(), host.spec.port)).await;
+            if resolved.into_iter().flatten().any(|own| addresses.contains(&own.ip())) {
+                // The host's own reconciler decides, by the name of the node that is installed there.
+                self.cx.status(|status| status.host = Some(host.name_any()));
+                return Ok(self.take_over(&host));
+            }
+        }
+        self.cx.status(|status| status.host = None);
+        Ok(false)
+    }
+
+    async fn installed(&self) -> Result<Option<Vec<String>>> {
+        let host = self.require_host().await?;
+        let found = async { inspect(&Shell::open(&host, self.cx).await?).await };
+        let found =
+            found.await.map_err(|error| error.context(format_args!("SshHost {}", host.name_any())))?;
+        Ok((found.node == Some(self.machine.name_any())).then_some(found.addresses))
+    }
+
     async fn acquire(&self) -> Result<()> {
         let (cx, wanted) = (self.cx, self.pool.match_labels.iter().flatten());
         let (asked, cluster) = cx.status(|status| (status.host.clone(), status.cluster.clone()));
@@ -60,7 +105,14 @@ impl Provider for Pool<'_> {
     }
 
     async fn install(&self, join: &Join) -> Result<Vec<String>> {
-        let host = self.host().await?.ok_or_else(|| Error::failed("it has lost its host"))?;
+        let host = self.require_host().await?;
+        let cluster = self.cx.status(|status| status.cluster.clone());
+        if host.status.iter().any(|status| status.used_by != cluster) {
+            return Err(Error::failed(format_args!(
+                "another tenant may have had root on SshHost {}, so it is given no token",
+                host.name_any()
+            )));
+        }
         let variables = [
             ("node", &*join.node),
             ("release", &format!("{}/v{}", join.releases, join.version)),
@@ -72,123 +124,65 @@ impl Provider for Pool<'_> {
             async { Shell::open(&host, self.cx).await?.run(include_str!("join.sh"), &variables).await };
         let printed =
             printed.await.map_err(|error| error.context(format_args!("SshHost {}", host.name_any())))?;
-        let addresses = printed.split_whitespace().filter(|word| word.parse::<std::net::IpAddr>().is_ok());
-        Ok(addresses.take(64).map(Into::into).collect())
+        Ok(addresses(&printed))
     }
 
     async fn release(&self) -> Result<()> {
-        self.host().await?.map_or(Ok(()), |host| {
-            Err(Error::waiting(format_args!("SshHost {} is being cleaned", host.name_any())))
-        })
+        let Some(host) = self.named_host().await? else { return Ok(()) };
+        // A restored SshHost does not name its Machine until it has been reconciled.
+        let is_reported = host.status.iter().any(|status| status.condition("Ready").is_some());
+        if self.has(&host) || !is_reported {
+            return Err(Error::waiting(format_args!("SshHost {} is being cleaned", host.name_any())));
+        }
+        Ok(())
     }
 }
 
 impl Pool<'_> {
     fn has(&self, host: &SshHost) -> bool {
-        host.status.iter().any(|status| status.machine == Some(Reference::to(self.machine)))
+        let id = self.cx.status(|status| status.id.clone());
+        self.namesake_on(host).is_some_and(|holder| Some(&holder.uid) == id.as_ref())
     }
 
-    async fn host(&self) -> Result<Option<SshHost>> {
-        let Some(name) = self.cx.status(|status| status.host.clone()) else { return Ok(None) };
-        Ok(self.cx.get(name).await?.filter(|host| self.has(host)))
+    /// The Machine that has a host, if it is this Machine or an earlier one of the same name.
+    fn namesake_on<'h>(&self, host: &'h SshHost) -> Option<&'h Reference> {
+        host.status.as_ref()?.machine.as_ref().filter(|holder| holder.name == self.machine.name_any())
     }
-}
 
-/// A tenant has had root on a host that it has used.
-fn is_open_to(host: &SshHostStatus, cluster: Option<&Reference>) -> bool {
-    host.used_by.is_none() || host.used_by.as_ref() == cluster
-}
-
-/// A host's side.
-pub struct Hosts;
-
-#[windvane::reconciler(reads(Machine, Secret))]
-impl Reconciler for Hosts {
-    type Resource = SshHost;
-
-    async fn reconcile(&self, host: &SshHost, cx: &Context<Self>) -> Result<Next> {
-        let is_held = is_held(cx).await?;
-        let visited = visit(host, is_held, cx).await;
-        if is_held {
-            return visited.map(|()| Next::After(CHECK_AGAIN));
-        }
-        take_back(host, cx);
-        visited?;
-
-        let mut asking = cx.list(Query::all().indexed(&BY_HOST, &host.name_any())).await?;
-        asking.sort_by_key(|machine| (machine.creation_timestamp(), machine.name_any()));
-        let asking = asking
-            .iter()
-            .filter(|machine| !machine.is_deleted())
-            .filter_map(|machine| Some((machine, machine.status.as_ref()?)));
-        cx.status(|status| {
-            let mut asking =
-                asking.filter(|(_, asker)| asker.phase == MachinePhase::Pending && asker.cluster.is_some());
-            if let Some((machine, asker)) =
-                asking.find(|(_, asker)| is_open_to(status, asker.cluster.as_ref()))
-            {
-                (status.machine, status.used_by, status.dirty) =
-                    (Some(Reference::to(machine)), asker.cluster.clone(), true);
-            }
+    /// Takes the place of the Machine of this name that has a host. Returns whether there is one.
+    fn take_over(&self, host: &SshHost) -> bool {
+        let Some(holder) = self.namesake_on(host) else { return false };
+        self.cx.status(|status| {
+            status.id = Some(holder.uid.clone());
+            status.host = Some(host.name_any());
         });
-        Ok(Next::After(CHECK_AGAIN))
+        true
     }
 
-    /// One that does not answer is given up.
-    async fn cleanup(&self, host: &SshHost, cx: &Context<Self>) -> Result<Next> {
-        if is_held(cx).await? {
-            return Err(Error::waiting("it stays until its Machine is deleted").with_reason("InUse"));
+    async fn named_host(&self) -> Result<Option<SshHost>> {
+        match self.cx.status(|status| status.host.clone()) {
+            Some(name) => self.cx.get(name).await,
+            None => Ok(None),
         }
-        take_back(host, cx);
-        if cx.status(|status| status.dirty)
-            && let Err(error) = visit(host, false, cx).await
-        {
-            cx.warning("NotCleaned", error);
-        }
-        // Made again, it would pass for fresh.
-        match cx.status(|status| status.used_by.is_some()) {
-            true => {
-                Err(Error::waiting("it stays until `freshAfter` is its `status.lastUse`")
-                    .with_reason("InUse"))
-            }
-            false => Ok(Next::Done),
-        }
+    }
+
+    async fn require_host(&self) -> Result<SshHost> {
+        let host = self.named_host().await?.filter(|host| self.has(host));
+        host.ok_or_else(|| Error::failed("it has lost its host"))
     }
 }
 
-fn take_back(host: &SshHost, cx: &Context<Hosts>) {
-    cx.status(|status| {
-        if let Some(machine) = status.machine.take() {
-            (status.uses, status.last_use) =
-                (status.uses + 1, Some(format!("use-{}", &names::digest(machine.uid)[..8])));
-        }
-        status.used_by.take_if(|_| status.last_use.is_some() && host.spec.fresh_after == status.last_use);
-    });
+async fn inspect(shell: &Shell) -> Result<Found> {
+    let printed = shell.run(include_str!("inspect.sh"), &[]).await?;
+    let value = |prefix: &str| {
+        let value = printed.lines().find_map(|line| line.strip_prefix(prefix))?;
+        (!value.is_empty()).then(|| value.to_owned())
+    };
+    let addresses = addresses(&value("addresses=").unwrap_or_default());
+    Ok(Found { marker: value("marker="), node: value("node="), addresses })
 }
 
-/// Whether a Machine has it, and may still have pods on it.
-async fn is_held(cx: &Context<Hosts>) -> Result<bool> {
-    let Some(holder) = cx.status(|status| status.machine.clone()) else { return Ok(false) };
-    let holds = |machine: Option<Machine>| {
-        let machine =
-            machine.filter(|machine| Reference::to(machine) == holder).and_then(|machine| machine.status);
-        machine.is_some_and(|status| status.phase != MachinePhase::Releasing)
-    };
-    Ok(holds(cx.get(&holder.name).await?) || holds(cx.fetch(&holder.name).await?))
-}
-
-/// Cleans it if it is due, and sees whether it is fit.
-async fn visit(host: &SshHost, is_held: bool, cx: &Context<Hosts>) -> Result<()> {
-    let work = async {
-        let shell = Shell::open(host, cx).await?;
-        if is_held {
-            return Ok(());
-        }
-        if cx.status(|status| status.dirty) {
-            shell.run(include_str!("clean.sh"), &[]).await?;
-            cx.status(|status| status.dirty = false);
-        }
-        shell.run(include_str!("check.sh"), &[]).await.map(drop)
-    };
-    work.await.map_err(|error: Error| error.retry_after(TRY_AGAIN))
+fn addresses(printed: &str) -> Vec<String> {
+    let addresses = printed.split_whitespace().filter(|word| word.parse::<IpAddr>().is_ok());
+    addresses.take(MAX_ADDRESSES).map(Into::into).collect()
 }

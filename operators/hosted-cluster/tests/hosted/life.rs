@@ -119,13 +119,18 @@ async fn it_hibernates_is_restored_with_its_keys_and_opens_no_other_cluster() {
 
     rig.apply(build::secret("seal", [("passphrase", "battery staple")])).await;
     rig.make::<HostedCluster>(
-        "second",
+        "first",
         json!({"version": "1.34.3", "restore": {"from": vault, "file": file}}),
     )
     .await;
-    rig.says::<HostedCluster>("second", "the passphrase is wrong").await;
+    rig.says::<HostedCluster>("first", "the passphrase is wrong").await;
     rig.apply(build::secret("seal", [("passphrase", "correct horse")])).await;
-    let second = rig.kubectl("second").await;
+    // The kubeconfig of the restored cluster gets the same file name.
+    let mut first = first;
+    let original = first.file.with_extension("original");
+    fs::rename(&first.file, &original).unwrap();
+    first.file = original;
+    let second = rig.kubectl("first").await;
     assert_eq!([second.run(objects), second.run("get nodes -o name")], [&*before, ""]);
     let server =
         Kubeconfig::read_from(&second.file).unwrap().clusters.remove(0).cluster.unwrap().server.unwrap();
@@ -137,8 +142,8 @@ async fn it_hibernates_is_restored_with_its_keys_and_opens_no_other_cluster() {
     rig.delete::<Secret>("s3").await;
     second.run("delete configmap open");
     for hibernate in [true, false] {
-        rig.patch::<HostedCluster>("second", json!({"spec": {"hibernate": hibernate}})).await;
-        rig.settled::<HostedCluster>("second").await;
+        rig.patch::<HostedCluster>("first", json!({"spec": {"hibernate": hibernate}})).await;
+        rig.settled::<HostedCluster>("first").await;
     }
     assert!(second.ask("get configmap open", "").unwrap_err().contains("NotFound"));
 }

@@ -51,7 +51,7 @@ pub fn load_control_plane(lab: &Lab, minor: &str) {
 
 pub struct Rig {
     pub operator: RefCell<RunningOperator>,
-    _etcd: RunningOperator,
+    pub etcd: RefCell<RunningOperator>,
     /// Has the kubeconfigs, and the releases that hosts download.
     pub folder: TempDir,
     lab: Lab,
@@ -67,11 +67,11 @@ impl Deref for Rig {
 
 impl Rig {
     pub async fn new() -> Option<Self> {
-        let ((lab, _etcd), folder) = (lab().await?, tempfile::tempdir().unwrap());
+        let ((lab, etcd), folder) = (lab().await?, tempfile::tempdir().unwrap());
         let releases = format!("--kubernetes-releases=file://{}/", folder.path().display());
         let operator =
             lab.run(hosted_cluster_operator::operator).all_namespaces().alone().flags([releases]).await;
-        Some(Self { operator: operator.into(), _etcd, folder, lab })
+        Some(Self { operator: operator.into(), etcd: etcd.into(), folder, lab })
     }
 
     pub async fn make<K: Object>(&self, name: &str, spec: Value) -> K {

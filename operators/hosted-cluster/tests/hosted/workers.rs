@@ -1,9 +1,6 @@
 //! Machines on real hosts, through the life of their cluster.
 
 use std::{
-    fs,
-    os::unix::fs::symlink,
-    process::Command,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -13,11 +10,11 @@ use std::{
 
 use hosted_cluster_api::{HostedCluster, Machine, MachineDeployment, SshHost};
 use windvane::prelude::*;
-use windvane_lab::{Programs, SpareHost, Toolset};
+use windvane_lab::{SpareHost, Toolset};
 use windvane_stateful::pods::PodReading;
 use windvane_test::{BUSYBOX_IMAGE, json};
 
-use crate::rig::{Kubectl, Rig, inside, load, load_control_plane};
+use crate::rig::{Kubectl, Rig, load, load_control_plane};
 
 const NODES: &str =
     "get nodes --no-headers -o custom-columns=:.metadata.name,:.status.nodeInfo.kubeletVersion";
@@ -33,11 +30,11 @@ struct Scene<'a> {
 async fn machines_join_serve_leave_and_are_upgraded_and_replaced() {
     let Some(rig) = Rig::new().await else { return };
     load_control_plane(&rig, "1.33");
-    let hosts = rig.lab().hosts(3, &Programs::obtain(Toolset::Hosts).unwrap()).unwrap();
+    let hosts = rig.spare_hosts(3).await;
     ["konnectivity-agent", "coredns", "kube-proxy-1.33", "kube-proxy-1.34"]
         .into_iter()
         .for_each(|it| load(&rig, it));
-    [Toolset::Kubernetes1_33, Toolset::Kubernetes].into_iter().for_each(|toolset| publish(&rig, toolset));
+    [Toolset::Kubernetes1_33, Toolset::Kubernetes].into_iter().for_each(|toolset| rig.publish(toolset));
     let expose = json!({"type": "NodePort", "address": "10.240.0.11"});
     let spec = json!({"version": "1.33.4", "replicas": 2, "expose": expose, "etcd": {"replicas": 1}});
     rig.make::<HostedCluster>("team", spec).await;
@@ -51,31 +48,9 @@ async fn machines_join_serve_leave_and_are_upgraded_and_replaced() {
     scene.its_hosts_go_to_another_cluster_only_when_fresh().await;
 }
 
-/// As the official releases are laid out.
-fn publish(rig: &Rig, toolset: Toolset) {
-    let architecture = if cfg!(target_arch = "x86_64") { "amd64" } else { "arm64" };
-    let folder = rig.folder.path().join(format!("v{}/bin/linux/{architecture}", toolset.version()));
-    fs::create_dir_all(&folder).unwrap();
-    symlink(Programs::obtain(toolset).unwrap().folder().join("kubelet"), folder.join("kubelet")).unwrap();
-    let sum = Command::new("sha256sum").arg(folder.join("kubelet")).output().unwrap().stdout;
-    fs::write(folder.join("kubelet.sha256"), &sum[..64]).unwrap();
-}
-
 impl Scene<'_> {
     fn ssh(&self, host: &str, script: &str) -> Result<String, String> {
-        let host = self.hosts.iter().find(|it| it.name == host).unwrap();
-        let mut ssh = Programs::obtain(Toolset::Hosts).unwrap().command("ssh");
-        ssh.args(["-F", "none", "-oStrictHostKeyChecking=no", "-oUserKnownHostsFile=/dev/null", "-i"]);
-        inside(self.rig.lab(), ssh.arg(&host.key_file).args([&host.address, script]), "")
-    }
-
-    async fn offer(&self, host: &SpareHost, host_key: &str) {
-        self.rig
-            .make::<SshHost>(
-                &host.name,
-                json!({"address": host.address, "hostKey": host_key, "credentialsSecret": "root"}),
-            )
-            .await;
+        self.rig.ssh(self.hosts.iter().find(|spare| spare.name == host).unwrap(), script)
     }
 
     async fn workers(&self, name: &str, cluster: &str, replicas: u16, version: &str) {
@@ -101,16 +76,15 @@ impl Scene<'_> {
 
     async fn machines_join(&self) {
         let Self { rig, hosts, .. } = self;
-        rig.apply(build::secret("root", [("ssh-privatekey", fs::read(&hosts[0].key_file).unwrap())])).await;
         self.workers("workers", "team", 2, "1.33.4").await;
         rig.says::<MachineDeployment>("workers", "no host is free: of 0 that match").await;
-        self.offer(&hosts[0], &hosts[1].host_key).await;
+        rig.offer(&hosts[0], &hosts[1].host_key).await;
         rig.says::<MachineDeployment>("workers", "SshHost host-1: it does not have the key").await;
         for host in &hosts[..2] {
-            self.offer(host, &host.host_key).await;
+            rig.offer(host, &host.host_key).await;
         }
         rig.settled::<MachineDeployment>("workers").await;
-        self.offer(&hosts[2], &hosts[2].host_key).await;
+        rig.offer(&hosts[2], &hosts[2].host_key).await;
         assert_eq!(self.nodes(), "workers-1 v1.33.4 workers-2 v1.33.4");
         assert_eq!(self.kubectl.run("get nodes -l tier=web -o name").lines().count(), 2);
         assert!(!self.kubectl.run("get secrets -A").contains("bootstrap-token"));
