@@ -127,6 +127,52 @@ async fn on_a_real_cluster_each_time_starts_one_job_and_a_trimmed_one_does_not_r
     assert_eq!(cluster.ready::<CronJob>("report").await.status.unwrap().active, [""; 0]);
 }
 
+/// Runs a CronJob's first time, whose Job completes at once. Returns that time.
+async fn run_first_time(cluster: &TestCluster, clock: &Clock) -> Timestamp {
+    cluster.apply_yaml::<CronJob>(SAMPLE).await;
+    cluster.patch::<CronJob>("report", json!({"spec": {"jobTemplate": {"spec": {"completions": 0}}}})).await;
+    cluster.ready::<CronJob>("report").await;
+    let first = around("*/5 * * * *", Timestamp::now()).unwrap().1;
+    clock.set(first);
+    cluster.until::<Job>(format!("report-{}", first.as_second()), Job::is_ready).await;
+    cluster.until::<CronJob>("report", |report| last_schedule_time(report) == Some(first)).await;
+    first
+}
+
+fn last_schedule_time(cron_job: &CronJob) -> Option<Timestamp> {
+    Some(cron_job.status.as_ref()?.last_schedule_time.as_ref()?.0)
+}
+
+#[tokio::test]
+async fn a_restored_cron_job_knows_its_last_run_and_does_not_repeat_it() {
+    let (cluster, clock) = (TestCluster::new().await, Clock::stopped_at(Timestamp::UNIX_EPOCH));
+    let mut operator = cluster.run(operator).clock(&clock).await;
+    let first = run_first_time(&cluster, &clock).await;
+    operator.kill();
+    cluster.back_up().and_restore().await;
+    operator.restart();
+    let restored = cluster.ready::<CronJob>("report").await;
+    assert!(cluster.list::<Job>().await.is_empty());
+    assert_eq!(last_schedule_time(&restored), Some(first));
+}
+
+#[tokio::test]
+async fn a_run_that_was_missed_between_the_backup_and_the_restore_is_made_up() {
+    let mut restored = report(json!({}));
+    restored
+        .annotations_mut()
+        .insert("batch.example.com/last-schedule-time".into(), at("09:55:00").to_string());
+    let verdict = Trial::new(operator(), restored).at(at("10:02:00")).run().await;
+    assert_eq!(started(&verdict), [name("10:00:00")]);
+}
+
+#[tokio::test]
+async fn a_job_that_an_earlier_cron_job_of_this_name_has_left_causes_no_run_to_be_repeated() {
+    // The Job of 10:00 has succeeded and been deleted. Then the CronJob was orphaned, and applied again.
+    let verdict = pass(json!({}), "10:02:00", &[("09:55:00", Some("Failed"))]).await;
+    assert!(started(&verdict).is_empty());
+}
+
 #[test]
 fn the_usual_spellings_of_a_schedule_are_understood() {
     for (schedule, due) in [

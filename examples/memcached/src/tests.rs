@@ -93,6 +93,11 @@ async fn it_weathers_a_storm() {
 }
 
 #[tokio::test]
+async fn it_survives_a_restore_and_every_way_of_deleting() {
+    Storm::new(operator).only("restore,orphan,foreground").passes().await;
+}
+
+#[tokio::test]
 #[ignore = "takes minutes, and the stateful operators' storms run on nodes too"]
 async fn it_weathers_a_storm_on_real_nodes_and_answers_after_each_step() {
     let Some(cluster) = TestCluster::with_nodes().await else { return };

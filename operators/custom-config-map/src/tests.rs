@@ -53,3 +53,8 @@ async fn a_key_that_no_config_map_can_have_is_named_and_the_old_data_stays() {
 async fn it_weathers_a_storm() {
     windvane_test::Storm::new(operator).sample(10).passes().await;
 }
+
+#[tokio::test]
+async fn it_survives_a_restore_and_every_way_of_deleting() {
+    windvane_test::Storm::new(operator).only("restore,orphan,foreground").passes().await;
+}

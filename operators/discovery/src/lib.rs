@@ -20,11 +20,16 @@ mod server;
 
 use windvane::prelude::*;
 
+/// Only the controller of Bindings, for storm. The aggregated API can run only in a pod.
+#[doc(hidden)]
+pub fn controller() -> Operator {
+    Operator::new("discovery").control(binding::Bindings)
+}
+
 /// The operator.
 pub fn operator() -> Operator {
     let (role, binding) = server::open_to_all();
-    Operator::new("discovery")
-        .control(binding::Bindings)
+    controller()
         .serve(server::Discovery)
         .ship(role)
         .ship(binding)

@@ -6,7 +6,7 @@ use postgres_writer::{PostgresWriter, PostgresWriterSpec, operator};
 use tokio_postgres::{Client, NoTls};
 use windvane::{Install, k8s_openapi::api::core::v1::Event};
 use windvane_lab::{Postgres, Programs, Toolset};
-use windvane_test::{Clock, RunningOperator, Storm, TestCluster, json, storm::Settled};
+use windvane_test::{Clock, PropagationPolicy, RunningOperator, Storm, TestCluster, json, storm::Settled};
 
 const SAMPLE: &str = include_str!("../samples/postgres-writer.yaml");
 const STUDENT: &str = "first-student";
@@ -71,6 +71,10 @@ impl World {
 
     async fn edit(&self, spec: windvane::serde_json::Value) {
         self.cluster.patch::<PostgresWriter>(STUDENT, json!({"spec": spec})).await;
+    }
+
+    async fn remove_annotations(&self) {
+        self.cluster.patch::<PostgresWriter>(STUDENT, json!({"metadata": {"annotations": null}})).await;
     }
 
     async fn failure(&self, name: &str, reason: &str) -> String {
@@ -336,9 +340,62 @@ async fn a_forbidden_table_wedges_nothing_and_a_changed_schema_orphans_nothing()
     world.cluster.condition::<PostgresWriter>(STUDENT, "Stalled", "SchemaChanged").await;
     drop(operator);
 
-    // As after a restore from a backup that has no status.
+    // With no record of its table at all, the row is looked for in the table of the spec.
     world.cluster.patch_status::<PostgresWriter>(STUDENT, json!({"tables": null})).await;
+    world.remove_annotations().await;
     let _operator = world.run(&url, &[]).await;
+    world.cluster.gone::<PostgresWriter>(STUDENT).await;
+    assert_eq!(world.rows("students").await, []);
+}
+
+#[tokio::test]
+async fn a_restored_object_knows_where_its_row_is_even_if_an_older_release_wrote_it() {
+    let world = World::new().await;
+    let mut operator = world.start().await;
+    world.enrol().await;
+    // Release 0.1.0 recorded the table only in the status.
+    operator.kill();
+    world.remove_annotations().await;
+    operator.restart();
+    operator.has_passed::<PostgresWriter>(STUDENT, 1).await;
+
+    operator.kill();
+    world.cluster.back_up().and_restore().await;
+    world.edit(json!({"table": "alumni"})).await;
+    operator.restart();
+    world.cluster.ready::<PostgresWriter>(STUDENT).await;
+    assert_eq!((world.rows("students").await, world.rows("alumni").await), (vec![], world.alex(23)));
+}
+
+#[tokio::test]
+async fn a_restored_object_that_is_deleted_waits_for_the_database() {
+    let mut world = World::new().await;
+    let mut operator = world.start().await;
+    world.enrol().await;
+    operator.kill();
+    world.cluster.back_up().and_restore().await;
+    world.cluster.delete::<PostgresWriter>(STUDENT).await;
+    world.postgres.kill();
+
+    operator.restart();
+    operator.has_passed::<PostgresWriter>(STUDENT, 1).await;
+    assert!(world.cluster.get::<PostgresWriter>(STUDENT).await.is_some());
+    world.postgres.resume().unwrap();
+    world.cluster.gone::<PostgresWriter>(STUDENT).await;
+    assert_eq!(world.rows("students").await, []);
+}
+
+#[tokio::test]
+async fn the_orphan_policy_leaves_the_row_and_a_new_object_takes_it_over() {
+    let world = World::new().await;
+    let _operator = world.start().await;
+    world.enrol().await;
+    world.cluster.delete_with::<PostgresWriter>(STUDENT, PropagationPolicy::Orphan).await;
+    world.cluster.gone::<PostgresWriter>(STUDENT).await;
+    assert_eq!(world.rows("students").await, world.alex(23));
+
+    world.enrol().await;
+    world.cluster.delete::<PostgresWriter>(STUDENT).await;
     world.cluster.gone::<PostgresWriter>(STUDENT).await;
     assert_eq!(world.rows("students").await, []);
 }
@@ -397,6 +454,14 @@ async fn it_weathers_a_storm_with_just_the_right_row_after_each_step() {
     let url = postgres.url();
     let storm = Storm::new(operator).flags(["--database-url", &url]);
     storm.check("the rows", move |at| rows_match(at, url.clone())).sample(10).passes().await;
+}
+
+#[tokio::test]
+async fn it_survives_a_restore_and_every_way_of_deleting() {
+    let postgres = Postgres::start(Programs::obtain(Toolset::Postgres).expect("programs")).expect("a server");
+    let url = postgres.url();
+    let storm = Storm::new(operator).flags(["--database-url", &url]).only("restore,orphan,foreground");
+    storm.check("the rows", move |at| rows_match(at, url.clone())).passes().await;
 }
 
 async fn rows_match(at: Settled, url: String) -> windvane::Result<()> {

@@ -86,6 +86,18 @@ async fn a_binding_waits_follows_a_credential_and_undoes_itself_for_those_who_ma
     tokio::time::sleep(Duration::from_secs(1)).await;
     rig.kubectl_with(&["create", "-f-"], &saved).unwrap();
     rig.condition::<Binding>("unseen", "Stalled", "NotAdmitted").await;
+    // An admin's restore drops the status, and must not lend the admin's rights to this Binding.
+    let removal = json!({"metadata": {"annotations": null}}).to_string();
+    let removed = rig.kubectl_with(&["patch", "bind/unseen", "--as=eve", "--type=merge", "-p", &removal], "");
+    assert!(removed.unwrap_err().contains("you may not patch"));
+    let mut backup = rig.back_up().await;
+    backup.retain(|object| object["kind"] == "Binding");
+    rig.kubectl("delete bind unseen");
+    rig.recreate(&backup).await;
+    rig.condition::<Binding>("unseen", "Stalled", "NotAdmitted").await;
+    rig.patch::<Binding>("unseen", json!({"spec": {"type": "mysql"}})).await;
+    let admitted = rig.ready::<Binding>("unseen").await;
+    assert!(!admitted.annotations().contains_key("discovery.windvane.dev/not-admitted"));
     rig.kubectl("delete bind unseen");
 
     rig.kubectl("scale deployment discovery-operator --namespace=discovery-system --replicas=0");

@@ -39,4 +39,14 @@ async fn functions_work_where_they_are_enabled_with_the_requesters_own_rights() 
     assert_eq!(labelled().await, 0);
     assert_eq!(database_of("cy", wanted).unwrap(), "db-replicas");
     assert_eq!(labelled().await, 2);
+
+    // After a restore the Services have no owner references, so the function would match nothing.
+    let mut backup = rig.back_up().await;
+    // This one has a function that was never run. Velero's label says that a restore brings it.
+    let unresolved = backup.objects_mut().find(|object| object["metadata"]["name"] == "before").unwrap();
+    unresolved["metadata"]["labels"]["velero.io/restore-name"] = json!("nightly");
+    backup.retain(|object| object["metadata"]["name"] != "a");
+    rig.restore(&backup).await;
+    assert_eq!(labelled().await, 2);
+    assert_eq!(rig.kubectl("get moodle d -ojsonpath={.spec.database}"), "db-replicas");
 }

@@ -7,3 +7,4 @@ mod binding;
 mod functions;
 mod platform;
 mod rig;
+mod storm;
