@@ -10,6 +10,8 @@ use windvane::{
 
 /// On a Job: the time for which it was scheduled.
 const SCHEDULED_AT: &str = "batch.example.com/scheduled-at";
+/// On a CronJob: the latest time for which a Job was created. A restore drops the status and the completed Jobs.
+const LAST_SCHEDULE_TIME: &str = "batch.example.com/last-schedule-time";
 
 /// Starts a Job at each time of a schedule.
 #[windvane::resource(
@@ -69,14 +71,17 @@ impl Reconciler for CronJobs {
     async fn reconcile(&self, cron_job: &CronJob, cx: &Context<Self>) -> Result<Next> {
         let spec = &cron_job.spec;
         let mut jobs = cx.children::<Job>().await?;
-        jobs.sort_by_key(scheduled_at);
+        jobs.sort_by_key(|job| time_in(job, SCHEDULED_AT));
         let active: Vec<&Job> = jobs.iter().filter(|job| !job.is_ready() && !job.has_failed()).collect();
         let last = cx.status(|status| {
             status.active = active.iter().map(|job| job.name_any()).collect();
-            status.last_schedule_time =
-                status.last_schedule_time.take().max(jobs.last().and_then(scheduled_at));
+            status.last_schedule_time = last_run(cron_job, status.last_schedule_time.take(), jobs.last());
             status.last_schedule_time.clone()
         });
+        // Once a Job has been deleted, only this annotation knows that its run was made.
+        if let Some(Time(last)) = last {
+            cx.remember(LAST_SCHEDULE_TIME, &last.to_string()).await?;
+        }
 
         for (has_ended, limit) in [
             (Job::is_ready as fn(&Job) -> bool, spec.successful_jobs_history_limit),
@@ -85,8 +90,6 @@ impl Reconciler for CronJobs {
             for old in
                 jobs.iter().rev().filter(|job| has_ended(job)).skip(limit.map_or(usize::MAX, usize::from))
             {
-                // Once the Job is gone, only the status knows that its run was made.
-                cx.checkpoint().await?;
                 if let Err(error) = cx.delete(old).await {
                     cx.warning("HistoryKept", error);
                 }
@@ -113,12 +116,24 @@ impl Reconciler for CronJobs {
             }
         }
         let started = cx.run_once(job(cron_job, due)).await?;
+        cx.remember(LAST_SCHEDULE_TIME, &due.to_string()).await?;
         cx.status(|status| {
             status.active.extend(started.map(|job| job.name_any()));
             status.last_schedule_time = Some(Time(due));
         });
         Ok(Next::At(next))
     }
+}
+
+/// The latest time for which this CronJob has created a Job.
+fn last_run(cron_job: &CronJob, reported: Option<Time>, newest_job: Option<&Job>) -> Option<Time> {
+    let recorded = time_in(cron_job, LAST_SCHEDULE_TIME).max(reported);
+    // An older Job was left by an earlier CronJob of this name, which may have deleted newer ones.
+    let since = recorded.clone().or_else(|| cron_job.creation_timestamp());
+    newest_job
+        .and_then(|job| time_in(job, SCHEDULED_AT))
+        .filter(|time| Some(time) > since.as_ref())
+        .or(recorded)
 }
 
 /// The schedule's last time up to `now`, and its first after that.
@@ -152,8 +167,8 @@ fn job(cron_job: &CronJob, due: Timestamp) -> Job {
     job
 }
 
-fn scheduled_at(job: &Job) -> Option<Time> {
-    job.annotations().get(SCHEDULED_AT)?.parse().ok().map(Time)
+fn time_in(object: &impl ResourceExt, annotation: &str) -> Option<Time> {
+    object.annotations().get(annotation)?.parse().ok().map(Time)
 }
 
 fn operator() -> Operator {

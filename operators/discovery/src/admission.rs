@@ -28,10 +28,13 @@ const OPT_IN_LABEL: &str = "discovery.windvane.dev/functions";
 /// Who the API server is to itself.
 const API_SERVER: &str = "system:apiserver";
 /// An owner that is not there has a Binding deleted, a pause stops its work, and a lost finalizer its undoing.
+/// A Binding that loses the annotation `not-admitted` is admitted by the next restore.
 const CHANGES_WHAT_IS_BOUND: &str = "object == null || oldObject == null || object.spec != oldObject.spec \
     || object.metadata.?ownerReferences.orValue([]) != oldObject.metadata.?ownerReferences.orValue([]) \
     || object.metadata.?annotations[?'windvane.dev/paused'].orValue('') \
         != oldObject.metadata.?annotations[?'windvane.dev/paused'].orValue('') \
+    || oldObject.metadata.?annotations[?'discovery.windvane.dev/not-admitted'].hasValue() \
+        && !object.metadata.?annotations[?'discovery.windvane.dev/not-admitted'].hasValue() \
     || oldObject.metadata.?finalizers.orValue([]).exists(it, !(it in object.metadata.?finalizers.orValue([])))";
 
 #[derive(Clone, Copy)]

@@ -15,7 +15,7 @@ use windvane::{
 
 use crate::{
     api::{Binding, Child, ChildKind, WorkloadKind},
-    projection::Projection,
+    projection::{Projection, SALT_ANNOTATION, salt},
 };
 
 /// How many owners a child may be from its source.
@@ -49,18 +49,29 @@ impl Reconciler for Bindings {
             )));
         }
 
-        let secret = cx.apply(build::secret(&names::child(&binding.name_any(), "bound"), entries)).await?;
+        let mut secret = build::secret(&names::child(&binding.name_any(), "bound"), entries);
+        if let Some(existing) = cx.child::<Secret>(secret.name_any()).await? {
+            secret.annotations_mut().insert(SALT_ANNOTATION.into(), salt(&existing));
+        }
+        let secret = cx.apply(secret).await?;
         cx.status(|status| (status.secret, status.entries) = (Some(secret.name_any()), names));
         let projection = &Projection { binding, secret: &secret };
         match spec.workload.kind {
-            WorkloadKind::Deployment => project::<Deployment>(cx, projection).await,
-            WorkloadKind::StatefulSet => project::<StatefulSet>(cx, projection).await,
-            WorkloadKind::DaemonSet => project::<DaemonSet>(cx, projection).await,
-            WorkloadKind::CronJob => project::<CronJob>(cx, projection).await,
+            WorkloadKind::Deployment => project::<Deployment>(cx, projection).await?,
+            WorkloadKind::StatefulSet => project::<StatefulSet>(cx, projection).await?,
+            WorkloadKind::DaemonSet => project::<DaemonSet>(cx, projection).await?,
+            WorkloadKind::CronJob => project::<CronJob>(cx, projection).await?,
         }
+        // A new Secret's UID is known only now. The next reconcile records it as the salt.
+        let has_salt = secret.annotations().contains_key(SALT_ANNOTATION);
+        Ok(if has_salt { Next::Done } else { Next::After(Duration::ZERO) })
     }
 
     async fn cleanup(&self, binding: &Binding, cx: &Context<Self>) -> Result<Next> {
+        // The bound Secret stays, so the workload goes on using it.
+        if cx.deletion_policy() == Some(PropagationPolicy::Orphan) {
+            return Ok(Next::Done);
+        }
         let name = &binding.spec.workload.name;
         match binding.spec.workload.kind {
             WorkloadKind::Deployment => cx.withdraw::<Deployment>(name).await?,
@@ -72,14 +83,14 @@ impl Reconciler for Bindings {
     }
 }
 
-async fn project<K: Object>(cx: &Cx, projection: &Projection<'_>) -> Result<Next>
+async fn project<K: Object>(cx: &Cx, projection: &Projection<'_>) -> Result<()>
 where
     Bindings: Edits<K> + windvane::access::Reads<K>,
 {
     let name = &projection.binding.spec.workload.name;
     projection.check(&json!(cx.require::<K>(name).await?))?;
     cx.edit::<K>(name, |workload| projection.fields(&json!(workload))).await?;
-    Ok(Next::Done)
+    Ok(())
 }
 
 async fn entries(cx: &Cx, binding: &Binding) -> Result<Entries> {

@@ -1,5 +1,7 @@
 //! KubePlus's `Fn::ImportValue` and `Fn::AddLabel`, which are run as their object is admitted.
 
+use std::collections::BTreeSet;
+
 use windvane::{
     kube::api::{Patch, PatchParams},
     prelude::*,
@@ -12,6 +14,10 @@ use crate::admission::demand;
 const MAX_CALLS: usize = 32;
 const MAX_LABELLED: usize = 100;
 const ANNOTATIONS: &str = "/metadata/annotations/";
+/// On an object whose `Fn::AddLabel` calls have run: a digest of those calls, whose text stays in the object.
+const LABELS_ADDED_ANNOTATION: &str = "discovery.windvane.dev/labels-added";
+/// Velero sets this label on every object that it restores.
+const VELERO_RESTORE_LABEL: &str = "velero.io/restore-name";
 
 #[derive(Debug, PartialEq)]
 pub struct Call {
@@ -33,8 +39,15 @@ struct Selection {
     filter: String,
 }
 
-/// The calls that this request brings. One that was stored before is not this requester's.
+/// The calls that this request brings. A call that was stored before is not this requester's.
+///
+/// Nor is a call in an object that is being restored. It would run with the rights of the admin who restores, and
+/// would refuse the object, because restored descendants have no owner references to be found by.
 pub fn find(new: &Value, old: &Value) -> Result<Vec<Call>> {
+    let is_created = old.is_null();
+    if is_created && !new["metadata"]["labels"][VELERO_RESTORE_LABEL].is_null() {
+        return Ok(Vec::new());
+    }
     let (mut calls, mut pending) = (Vec::new(), vec![(String::new(), new)]);
     while let Some((place, value)) = pending.pop() {
         match value {
@@ -52,10 +65,20 @@ pub fn find(new: &Value, old: &Value) -> Result<Vec<Call>> {
             _ => {}
         }
     }
+    if is_created && new["metadata"]["annotations"][LABELS_ADDED_ANNOTATION] == label_calls_digest(new) {
+        calls.retain(|call| call.label.is_none());
+    }
     if calls.len() > MAX_CALLS {
         return Err(Error::invalid(format_args!("an object may have {MAX_CALLS} functions")));
     }
     Ok(calls)
+}
+
+fn label_calls_digest(object: &Value) -> String {
+    let annotations = object["metadata"]["annotations"].as_object().into_iter().flatten();
+    let texts = annotations.filter_map(|(_, text)| Some(text.as_str()?.trim()));
+    let calls = BTreeSet::from_iter(texts.filter(|text| text.starts_with("Fn::AddLabel(")));
+    names::digest(json!(calls).to_string())
 }
 
 /// `None` for other text, and for the functions of others, such as CloudFormation's.
@@ -143,6 +166,9 @@ pub async fn run(
                 api.patch_metadata(name, &PatchParams { dry_run, ..PatchParams::default() }, patch).await;
             patched.map_err(|error| Error::from(error).context(&call.text))?;
         }
+    }
+    if !patches.is_empty() {
+        object["metadata"]["annotations"][LABELS_ADDED_ANNOTATION] = json!(label_calls_digest(object));
     }
     Ok(())
 }

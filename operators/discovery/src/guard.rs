@@ -13,6 +13,10 @@ use crate::{
     binding::Bindings,
 };
 
+/// On a Binding whose spec no webhook has checked. The webhook checks a restore with the rights of the admin who runs
+/// it, and the status is not restored, so without this annotation a restore would admit such a Binding.
+const NOT_ADMITTED_ANNOTATION: &str = "discovery.windvane.dev/not-admitted";
+
 /// Fails for a spec that may have been written while the webhook was not installed. The CRD is there before it,
 /// and stays after it.
 pub async fn ensure_judged(cx: &Context<Bindings>, binding: &Binding) -> Result<()> {
@@ -21,9 +25,18 @@ pub async fn ensure_judged(cx: &Context<Bindings>, binding: &Binding) -> Result<
         (binding.metadata.generation.unwrap_or_default(), guard.uid().unwrap_or_default());
     let checked = match cx.status(|status| status.admission.take()) {
         Some(last) if last.generation == generation => last.checked,
-        Some(last) => last.webhook == webhook,
-        None => binding.creation_timestamp() >= guard.creation_timestamp(),
+        Some(last) if last.generation < generation => last.webhook == webhook,
+        // The Binding is new, or has been restored.
+        _ => {
+            !binding.annotations().contains_key(NOT_ADMITTED_ANNOTATION)
+                && binding.creation_timestamp() >= guard.creation_timestamp()
+        }
     };
+    if checked {
+        cx.forget(NOT_ADMITTED_ANNOTATION).await?;
+    } else {
+        cx.remember(NOT_ADMITTED_ANNOTATION, "true").await?;
+    }
     cx.status(|status| status.admission = Some(Admission { generation, webhook, checked }));
     let why =
         "it was written while the operator was not installed, so nobody's rights were checked: make it again";
@@ -37,7 +50,9 @@ pub async fn judge(inspector: &Inspector, new: &Value, old: &Value) -> Result<()
     let (group, resource) = spec.workload.kind.resource();
     demand(inspector, Right { verb: "patch", group, resource, namespace, name: Some(&spec.workload.name) })
         .await?;
-    if new.is_null() || new["spec"] == old["spec"] {
+    let is_marked = |binding: &Value| !binding["metadata"]["annotations"][NOT_ADMITTED_ANNOTATION].is_null();
+    let removes_mark = is_marked(old) && !is_marked(new);
+    if new.is_null() || new["spec"] == old["spec"] && !removes_mark {
         return Ok(());
     }
 

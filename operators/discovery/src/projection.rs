@@ -11,6 +11,14 @@ const ROOT_VARIABLE: &str = "SERVICE_BINDING_ROOT";
 const DEFAULT_ROOT: &str = "/bindings";
 const CONTAINER_LISTS: [&str; 2] = ["initContainers", "containers"];
 
+/// On a bound Secret: the salt of the digest in the pod template. It is the UID that the Secret first had. A restore
+/// changes the UID, and a changed digest would replace the pods.
+pub const SALT_ANNOTATION: &str = "discovery.windvane.dev/salt";
+
+pub fn salt(secret: &Secret) -> String {
+    secret.annotations().get(SALT_ANNOTATION).cloned().or_else(|| secret.uid()).unwrap_or_default()
+}
+
 pub struct Projection<'a> {
     pub binding: &'a Binding,
     pub secret: &'a Secret,
@@ -82,11 +90,11 @@ impl Projection<'_> {
             let containers = Vec::from_iter(self.chosen(workload, field).map(additions));
             template["spec"][field] = json!(Some(containers).filter(|all| !all.is_empty()));
         }
-        // The kubelet renews files, but not variables. The UID keeps the workload's readers from guessing a password.
+        // The kubelet renews files, but not variables. The salt keeps the workload's readers from guessing a password.
         if let Some(env) = spec.env.as_ref().filter(|env| !env.is_empty()) {
             let values = Vec::from_iter(env.values().map(|key| self.secret.data.as_ref()?.get(key)));
             template["metadata"]["annotations"][format!("discovery.windvane.dev/{}", self.volume())] =
-                json!(names::digest(json!([self.secret.uid(), values]).to_string()));
+                json!(names::digest(json!([salt(self.secret), values]).to_string()));
         }
         Fields::new().set(self.path().iter().copied(), template)
     }

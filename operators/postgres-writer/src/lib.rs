@@ -1,17 +1,22 @@
 //! An operator that keeps one PostgreSQL row for each [`PostgresWriter`].
 //!
-//! The row is outside the cluster, so no garbage collector knows of it. The status does: a table is
-//! recorded there before the row is written to it, and forgotten only once the row has left it. So
-//! wherever the operator is cut off, cleanup knows every table to look in.
+//! The row is outside the cluster, so no garbage collector knows of it. A table is recorded in an annotation
+//! before the row is written to it, and forgotten only once the row has left it. So `cleanup` knows every table
+//! to look in, wherever the operator was interrupted, and also after a restore, which drops the status.
 
 mod api;
 mod connection;
 mod database;
 mod tls;
 
+use std::collections::BTreeSet;
+
 pub use api::{PostgresWriter, PostgresWriterSpec, PostgresWriterStatus};
 use database::{Database, Identifier};
-use windvane::prelude::*;
+use windvane::{prelude::*, serde_json};
+
+/// On a PostgresWriter: the schema and the tables that may hold its row, as JSON in the shape of the status.
+const ROW_LOCATION_ANNOTATION: &str = "demo.windvane.dev/row-location";
 
 /// The operator, with its flags.
 pub fn operator() -> Operator {
@@ -51,16 +56,38 @@ impl Writers {
     }
 
     /// The tables that may hold an object's row.
-    fn recorded(&self, cx: &Context<Self>) -> Result<Vec<String>> {
-        let PostgresWriterStatus { tables, schema } = cx.status(|status| status.clone());
-        if tables.is_empty() || schema == self.schema {
-            return Ok(tables);
+    ///
+    /// The status counts too. Release 0.1.0 wrote only the status, and `kubectl replace` drops annotations.
+    fn recorded(&self, writer: &PostgresWriter, cx: &Context<Self>) -> Result<BTreeSet<String>> {
+        let annotated =
+            writer.annotations().get(ROW_LOCATION_ANNOTATION).map(|json| serde_json::from_str(json));
+        let annotated = annotated.transpose().map_err(|error| {
+            Error::invalid(format_args!(
+                "the annotation {ROW_LOCATION_ANNOTATION} is damaged, so remove it: {error}"
+            ))
+        })?;
+        let mut recorded = BTreeSet::new();
+        for PostgresWriterStatus { tables, schema } in
+            annotated.into_iter().chain([cx.status(|status| status.clone())])
+        {
+            if !tables.is_empty() && schema != self.schema {
+                let message = format!(
+                    "the row is in the schema {schema:?}, but the operator now runs with --schema {:?}",
+                    self.schema
+                );
+                return Err(Error::invalid(message).with_reason("SchemaChanged"));
+            }
+            recorded.extend(tables);
         }
-        let message = format!(
-            "the row is in the schema {schema:?}, but the operator now runs with --schema {:?}",
-            self.schema
-        );
-        Err(Error::invalid(message).with_reason("SchemaChanged"))
+        Ok(recorded)
+    }
+
+    /// Records the tables that may hold the row, and reports them in the status.
+    async fn record(&self, tables: Vec<String>, cx: &Context<Self>) -> Result<()> {
+        let location = PostgresWriterStatus { tables, schema: self.schema.clone() };
+        cx.remember(ROW_LOCATION_ANNOTATION, &serde_json::to_string(&location)?).await?;
+        cx.status(|status| *status = location);
+        Ok(())
     }
 }
 
@@ -71,18 +98,14 @@ impl Reconciler for Writers {
     async fn reconcile(&self, writer: &PostgresWriter, cx: &Context<Self>) -> Result<Next> {
         let (id, name) = (cx.parent().to_string(), &writer.spec.table);
         let table = Identifier::new(name)?;
-        let recorded = self.recorded(cx)?;
+        let mut others = self.recorded(writer, cx)?;
+        others.remove(name);
         let mut session = self.database.session().await?;
         session.ensure_table(&table).await?;
 
-        let others: Vec<&String> = recorded.iter().filter(|other| *other != name).collect();
-        if !recorded.contains(name) || !others.is_empty() {
-            let tables = others.iter().copied().chain([name]).cloned().collect();
-            cx.status(|status| *status = PostgresWriterStatus { tables, schema: self.schema.clone() });
-            cx.checkpoint().await?;
-        }
-        let wrote = session.place(&id, Some((&table, &writer.spec)), &identifiers(others)).await?;
-        cx.status(|status| status.tables = vec![name.clone()]);
+        self.record(others.iter().chain([name]).cloned().collect(), cx).await?;
+        let wrote = session.place(&id, Some((&table, &writer.spec)), &identifiers(&others)).await?;
+        self.record(vec![name.clone()], cx).await?;
 
         if wrote && writer.is_ready() {
             cx.warning("RowRestored", format_args!("the row in {table} had been changed or deleted"));
@@ -91,13 +114,16 @@ impl Reconciler for Writers {
     }
 
     async fn cleanup(&self, writer: &PostgresWriter, cx: &Context<Self>) -> Result<Next> {
-        let recorded = identifiers(&self.recorded(cx)?);
+        if cx.deletion_policy() == Some(PropagationPolicy::Orphan) {
+            return Ok(Next::Done);
+        }
+        let recorded = identifiers(&self.recorded(writer, cx)?);
         let remove_from = async |tables: &[Identifier]| {
             self.database.session().await?.place(&cx.parent().to_string(), None, tables).await
         };
         if recorded.is_empty() {
-            // It never reached the database, so it need not wait for it. Or else it was restored
-            // from a backup without its status, so look where its row would be.
+            // The object has never reached the database, so its deletion does not wait for the database.
+            // An earlier object of this name may have left a row, so look where that would be.
             let _ = remove_from(&identifiers([&writer.spec.table])).await;
         } else {
             remove_from(&recorded).await?;

@@ -96,12 +96,13 @@ impl Lineage {
     /// The `metadata` of the merge patch that a child needs to be in every way this parent's, if it needs one.
     pub fn corrections(&self, child: &Stored) -> Option<Value> {
         let mut metadata = Value::Null;
-        let wanted = self.owner_references(self.bond(child));
+        let mut all = self.other_owners(child);
+        let mut wanted = self.owner_references(self.bond(child));
+        // Somebody else may have made the Namespace an owner already.
+        wanted.retain(|owner| all.iter().all(|other| other.uid != owner.uid));
         let mut ours = owners(child);
         ours.retain(|owner| self.is_our_reference(owner));
         if ours.len() != wanted.len() || wanted.iter().any(|owner| !ours.contains(owner)) {
-            let mut all = self.other_owners(child);
-            all.retain(|other| wanted.iter().all(|owner| owner.uid != other.uid));
             all.extend(wanted);
             metadata["ownerReferences"] = json!((!all.is_empty()).then_some(all));
         }
