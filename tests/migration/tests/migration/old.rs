@@ -3,6 +3,10 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::StreamExt;
+use k8s_openapi::api::{
+    apps::v1::Deployment,
+    core::v1::{PersistentVolumeClaim, Secret, Service},
+};
 use kube::{
     Api, Client, CustomResource, Resource, ResourceExt,
     api::{Patch, PatchParams, PostParams},
@@ -15,13 +19,7 @@ use kube_runtime::{
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use windvane::{
-    k8s_openapi::api::{
-        apps::v1::Deployment,
-        core::v1::{PersistentVolumeClaim, Secret, Service},
-    },
-    serde_json::{Value, from_value, json},
-};
+use serde_json::{Value, from_value, json};
 
 pub const MANAGER: &str = "notebook-controller";
 pub const FINALIZER: &str = "notebooks.example.com/cleanup";
