@@ -16,3 +16,6 @@ steps:
     invalid: true
   - delete: {kind: CronJob, name: report}
   - apply: *yearly
+exempt:
+  - {kind: CronJob, field: status.lastScheduleTime, from: [orphan], why: a new CronJob has had no run}
+  - {kind: CronJob, field: metadata.annotations.batch.example.com/last-schedule-time, from: [orphan], why: the same}

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::core::Status;
 use serde_json::{Value, json};
 
 use super::{
@@ -91,15 +92,24 @@ impl Pass {
         let mut latest = self.latest.lock().await;
         let mut conflicts = 0;
         loop {
-            match self.save(&mut latest, verdict).await {
-                Err(fault) if fault.code() == Some(404) => return Ok(()),
-                Err(fault) if fault.code() == Some(409) && conflicts < MAX_CONFLICTS => conflicts += 1,
+            let fault = match self.save(&mut latest, verdict).await {
+                Err(fault) if fault.code() == Some(404) => fault,
+                Err(fault) if fault.code() == Some(409) && conflicts < MAX_CONFLICTS => fault,
                 result => return result.map(drop),
-            }
+            };
             match self.home().sources(self.kind()).fetch(&latest.key).await? {
                 Some(now) if now.uid == latest.uid => *latest = now,
                 _ => return Ok(()),
             }
+            if fault.code() == Some(404) {
+                // The parent exists, so the 404 is for its status. An older operator's CRD may still be installed.
+                let message = format!(
+                    "the installed CRD of {} has no status subresource: install this operator's CRD",
+                    self.kind()
+                );
+                return Err(Fault::Refused(Status::failure(&message, "NotFound").with_code(404).boxed()));
+            }
+            conflicts += 1;
         }
     }
 

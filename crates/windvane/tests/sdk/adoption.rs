@@ -234,3 +234,19 @@ async fn replicas_stay_until_an_autoscaler_acts() {
     assert_eq!(replicas_after("").await.0, 6);
     assert_eq!(replicas_after("autoscaled again").await.0, 6);
 }
+
+#[windvane::resource(group = "test.windvane.dev", version = "v1")]
+pub struct HeirloomSpec {}
+
+scriptable!(Heir for Heirloom: ());
+
+#[tokio::test]
+async fn an_old_crd_without_the_status_subresource_is_reported() {
+    let cluster = TestCluster::new().await;
+    let mut crd = <Heirloom as windvane::kube::CustomResourceExt>::crd();
+    crd.spec.versions[0].subresources = None;
+    cluster.install_crd(crd).await;
+    let operator = cluster.run(script!(Heir, |_, _| Ok(Next::Done))).await;
+    cluster.apply(Heirloom::new("old", HeirloomSpec {})).await;
+    operator.logged("has no status subresource").await;
+}

@@ -5,6 +5,7 @@
 mod new;
 mod old;
 
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_util::task::AbortOnDropHandle;
@@ -44,6 +45,8 @@ async fn no_pod_restarts_and_the_data_and_the_password_outlive_the_parent() {
     assert_eq!(cluster.exists::<old::Notebook>("notes").await.finalizers(), [old::FINALIZER]);
 
     drop(old_operator);
+    let handover = json!({"metadata": {"labels": {"windvane.dev/part-of": "notebooks"}}});
+    cluster.patch::<CustomResourceDefinition>("notebooks.example.com", handover).await;
     let _operator = cluster.run(new::operator).await;
     assert!(cluster.ready::<new::Notebook>("notes").await.finalizers().is_empty());
     let after = cluster.exists::<Deployment>("notes").await;
