@@ -5,7 +5,7 @@ use std::ops::{Deref, DerefMut};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::CustomResourceExt;
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Deserializer, Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 
 use crate::{Object, controller::READY};
@@ -53,7 +53,7 @@ pub struct Status<T = NoFields> {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// Ready, Reconciling and Stalled, and any others that the operator reports.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty", deserialize_with = "valid_conditions")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
     /// The latest run-once children, which are not made again when they have been deleted.
@@ -62,6 +62,12 @@ pub struct Status<T = NoFields> {
     /// The author's fields.
     #[serde(flatten)]
     pub fields: T,
+}
+
+/// An older operator's CRD may have allowed conditions that lack a required field. They must not stop the reconcile.
+fn valid_conditions<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Condition>, D::Error> {
+    let stored = Vec::<Value>::deserialize(deserializer)?;
+    Ok(stored.iter().filter_map(|condition| Condition::deserialize(condition).ok()).collect())
 }
 
 /// The author's part of a status that has only the SDK's fields.

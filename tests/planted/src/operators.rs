@@ -105,7 +105,12 @@ async fn time_travel(pass: &Pass<'_>) -> Result<()> {
         return pass.hold(false).await;
     }
     pass.hold(true).await?;
-    pass.apply(pass.unowned_map("data")).await
+    // On a busy machine, a needless write could fall into the next step, and be struck in place of that step's first.
+    let wanted = pass.unowned_map("data");
+    if pass.maps.get_opt("data").await?.is_some_and(|live| live.data == wanted.data) {
+        return Ok(());
+    }
+    pass.apply(wanted).await
 }
 
 /// Cleans up only if it hears of the deletion.

@@ -109,7 +109,6 @@ async fn a_whole_campaign_strikes_with_every_fault_and_names_the_idle_permission
     assert_eq!(
         report.unused_permissions.unwrap(),
         [
-            "configmaps: get",
             "nodes: delete",
             "secrets: create, delete, get, list, patch, watch",
             "things (planted.windvane.dev): update",

@@ -22,12 +22,15 @@ const NEWER_ANNOTATIONS: [&str; 5] = [
     "valkey.windvane.dev/version",
 ];
 
-/// Creates the object that release 0.1.0 stored of this kind, with its status, and returns that sample.
-/// The operator must be stopped.
-pub async fn create_stored<K: Object>(cluster: &TestCluster, name: &str) -> Value {
+/// The object that release 0.1.0 stored of this kind.
+pub fn stored_sample<K: Object>() -> Value {
     let crd = format!("{}.{}", K::plural(&()), K::group(&()));
-    let sample =
-        stored::read(format!("{}/../promises/tests/stored/0.1.0/{crd}.json", env!("CARGO_MANIFEST_DIR")));
+    stored::read(format!("{}/../promises/tests/stored/0.1.0/{crd}.json", env!("CARGO_MANIFEST_DIR")))
+}
+
+/// Creates that object with its status, and returns the sample. The operator must be stopped.
+pub async fn create_stored<K: Object>(cluster: &TestCluster, name: &str) -> Value {
+    let sample = stored_sample::<K>();
     cluster.try_apply::<K>(&json!({"metadata": {"name": name}, "spec": sample["spec"]})).await.unwrap();
     if sample["status"].is_object() {
         cluster.patch_status::<K>(name, sample["status"].clone()).await;

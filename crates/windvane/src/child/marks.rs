@@ -39,6 +39,8 @@ pub(super) const APPLIED_AS_ANNOTATION: &str = "windvane.dev/applied-as";
 /// On a child in a second cluster: the cluster that its parent is in.
 pub(crate) const MANAGEMENT_CLUSTER_ANNOTATION: &str = "windvane.dev/management-cluster";
 const RETAINED_ANNOTATION: &str = "windvane.dev/retained";
+/// On an adopted PVC or Secret. It means nothing once the reconciler has applied the child.
+const RETAINED_UNTIL_APPLIED_ANNOTATION: &str = "windvane.dev/retained-until-applied";
 const ONCE_ANNOTATION: &str = "windvane.dev/run-once";
 
 /// Selects all of an operator's children, or those of one shard, and nothing else in the cluster.
@@ -196,8 +198,7 @@ impl Lineage {
         if meta.labels.as_ref().is_some_and(|labels| labels.contains_key(OPERATOR_LABEL)) {
             return false;
         }
-        let mut managers = meta.managed_fields.iter().flatten().filter_map(|entry| entry.manager.as_ref());
-        let is_previous_operators = managers.any(|manager| self.previous_managers.contains(manager));
+        let is_previous_operators = self.is_written_by_previous_operator(meta);
         let owners = meta.owner_references.as_deref().unwrap_or_default();
         match owners.iter().find(|owner| owner.controller == Some(true)) {
             Some(controller) => {
@@ -208,12 +209,34 @@ impl Lineage {
         }
     }
 
-    /// The labels and annotations that make an object this parent's child without applying it.
-    pub fn adoption_marks(&self, key: &Key) -> Value {
-        json!({
+    /// Whether the object may be one that the previous operator made for this parent, and that has been orphaned since.
+    pub fn may_be_orphan_of_previous_operator(&self, meta: &ObjectMeta) -> bool {
+        self.is_written_by_previous_operator(meta)
+            && meta.owner_references.as_ref().is_none_or(Vec::is_empty)
+            && !meta.labels.as_ref().is_some_and(|labels| labels.contains_key(OPERATOR_LABEL))
+    }
+
+    fn is_written_by_previous_operator(&self, meta: &ObjectMeta) -> bool {
+        let mut managers = meta.managed_fields.iter().flatten().filter_map(|entry| entry.manager.as_ref());
+        managers.any(|manager| self.previous_managers.contains(manager))
+    }
+
+    /// The `metadata` of the merge patch that makes an object this parent's child without applying it.
+    ///
+    /// Only an apply tells whether the author wants a child to be retained, and a reconcile may stall before it gets
+    /// there. So PVCs and Secrets are retained until then.
+    pub fn adoption_marks(&self, kind: &Kind, key: &Key, meta: &ObjectMeta) -> Value {
+        let mut metadata = json!({
             "labels": {OPERATOR_LABEL: &*self.operator, PARENT_LABEL: self.id, SHARD_LABEL: self.shard.as_deref()},
             "annotations": {PARENT_ANNOTATION: self.identity, APPLIED_AS_ANNOTATION: key.to_string()},
-        })
+        });
+        if kind.is_core("PersistentVolumeClaim") || kind.is_core("Secret") {
+            let owners = meta.owner_references.iter().flatten();
+            let others = Vec::from_iter(owners.filter(|owner| owner.uid != self.owner.uid));
+            metadata["ownerReferences"] = json!((!others.is_empty()).then_some(others));
+            metadata["annotations"][RETAINED_UNTIL_APPLIED_ANNOTATION] = json!("true");
+        }
+        metadata
     }
 
     /// Whether the object is one of this parent's children, and not a user's copy of one.
@@ -300,6 +323,7 @@ impl Marks {
 
     pub fn is_retained(&self) -> bool {
         self.get(RETAINED_ANNOTATION).is_some()
+            || self.get(RETAINED_UNTIL_APPLIED_ANNOTATION).is_some() && !self.is_applied()
     }
 
     pub fn is_once(&self) -> bool {

@@ -9,7 +9,7 @@ mod owners;
 mod parent_record;
 mod tracking;
 
-pub(crate) use deletion_policy::{DeletionEvidence, MarkerState};
+pub(crate) use deletion_policy::{DeletionEvidence, MarkerState, NamespaceState};
 pub(crate) use managed_fields::{ManagedFields, dropped as dropped_fields};
 pub(crate) use marks::{
     Bond, Claim, Lineage, MANAGEMENT_CLUSTER_ANNOTATION, Marks, SHARD_LABEL, children_selector,

@@ -15,11 +15,19 @@ pub(crate) enum ParentRecord {
     Adopted,
     /// Its UID, once `cleanup` has finished and only children remain to be deleted.
     CleanedUp,
+    /// Its UID and the policy that it was deleted with, as `<uid>/<policy>`, if the deletion has had to wait.
+    DeletionPolicy,
 }
 
 impl ParentRecord {
-    const ALL: [Self; 5] =
-        [Self::Kinds, Self::RanOnce, Self::ManagementClusters, Self::Adopted, Self::CleanedUp];
+    const ALL: [Self; 6] = [
+        Self::Kinds,
+        Self::RanOnce,
+        Self::ManagementClusters,
+        Self::Adopted,
+        Self::CleanedUp,
+        Self::DeletionPolicy,
+    ];
 
     fn prefix(self) -> &'static str {
         match self {
@@ -28,6 +36,7 @@ impl ParentRecord {
             Self::ManagementClusters => "management-clusters.windvane.dev/",
             Self::Adopted => "adopted.windvane.dev/",
             Self::CleanedUp => "cleaned-up.windvane.dev/",
+            Self::DeletionPolicy => "deletion-policy.windvane.dev/",
         }
     }
 

@@ -82,7 +82,7 @@ impl Site {
                     continue;
                 }
                 let key = Key::new(meta.namespace.as_deref(), meta.name.as_deref().unwrap_or_default());
-                let mut metadata = self.lineage.adoption_marks(&key);
+                let mut metadata = self.lineage.adoption_marks(kind, &key, &meta);
                 if let Some(finalizers) = previous.remove_finalizers(&meta.finalizers.unwrap_or_default()) {
                     metadata["finalizers"] = json!(finalizers);
                 }
@@ -95,6 +95,20 @@ impl Site {
         }
         pass.memory(|memory| memory.has_adopted = true);
         Ok(())
+    }
+
+    /// Whether the previous operator has written an object that has no owner, and so may have been orphaned.
+    pub async fn has_orphan_of_previous_operator(&self) -> Result<bool> {
+        if !self.pass.controller.runtime.previous.is_declared() {
+            return Ok(false);
+        }
+        for kind in self.access.owned() {
+            let candidates = self.metadata_beside_parent(kind).await?;
+            if candidates.iter().any(|meta| self.lineage.may_be_orphan_of_previous_operator(meta)) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Lists all objects of a kind that could have an owner reference to the parent.

@@ -6,7 +6,7 @@ use super::Site;
 use crate::{
     Error, Kind, PARENT_ANNOTATION, Result,
     cache::Stored,
-    child::{Claim, MANAGEMENT_CLUSTER_ANNOTATION},
+    child::{Claim, MANAGEMENT_CLUSTER_ANNOTATION, Marks},
     names,
 };
 
@@ -29,10 +29,9 @@ impl Site {
             Claim::Ours | Claim::Predecessors => {
                 return Error::waiting(format_args!("{kind} {key} is still being deleted"));
             }
-            Claim::Foreign => (
-                format!("{kind} {key} exists and was not made for this {parent}"),
-                format!("{PARENT_ANNOTATION}={}", self.lineage.identity),
-            ),
+            Claim::Foreign => {
+                (self.describe_stranger(kind, live), format!("{PARENT_ANNOTATION}={}", self.lineage.identity))
+            }
             Claim::OtherManagementCluster => (
                 format!("{kind} {key} belongs to a {parent} of the same name in another management cluster"),
                 format!(
@@ -50,7 +49,7 @@ impl Site {
         let others = match others.is_empty() {
             true => String::new(),
             false => format!(
-                " These objects appear to belong with it, and are not this {parent}'s either: {}.",
+                " Judging by their names and origin, these objects may be in the way too: {}.",
                 others.join(", ")
             ),
         };
@@ -59,6 +58,20 @@ impl Site {
              annotation {annotation}"
         ))
         .with_reason("Conflict")
+    }
+
+    fn describe_stranger(&self, kind: &Kind, live: &Stored) -> String {
+        let (key, parent) = (&live.key, self.pass.kind());
+        let marks = Marks::of(live);
+        let origin = match marks.get(PARENT_ANNOTATION).filter(|other| *other != self.lineage.identity) {
+            Some(other) => format!(": it is a child of {other}"),
+            None if self.lineage.owns(live) => {
+                " by this operator. If an older operator made it, declare that one with `Operator::replaces`"
+                    .into()
+            }
+            None => String::new(),
+        };
+        format!("{kind} {key} exists and was not made for this {parent}{origin}")
     }
 
     /// Lists the other objects that the reconcile will probably meet.

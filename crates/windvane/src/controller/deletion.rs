@@ -15,7 +15,7 @@ use super::Pass;
 use crate::{
     Error, Kind, Next, Result,
     cache::Stored,
-    child::{CREATE_ONLY, DeletionEvidence, MarkerState, ParentRecord},
+    child::{CREATE_ONLY, DeletionEvidence, MarkerState, NamespaceState, ParentRecord},
     cluster::{Call, Fault, Manner},
     context::Site,
 };
@@ -29,6 +29,17 @@ impl Pass {
             self.home().sources(&marker_kind()).fetch(&Site::home(self).lineage().marker_key()).await?;
         let policy = self.find_deletion_policy(marker.as_deref()).await?;
         self.ledger().deletion_policy = Some(policy.clone());
+        let result = self.clean_up_and_release(marker).await;
+        if matches!(result, Ok(None)) {
+            return result;
+        }
+        // The namespace may be deleted while the parent waits, and the marker with it.
+        let name = self.record_name(ParentRecord::DeletionPolicy);
+        let recorded = self.annotate(&name, Some(&self.policy_record(&policy))).await;
+        result.and_then(|waiting| recorded.map(|()| waiting))
+    }
+
+    async fn clean_up_and_release(self: &Arc<Self>, marker: Option<Arc<Stored>>) -> Result<Option<Next>> {
         let site = Site::home(self);
         site.release_children().await?;
 
@@ -65,17 +76,25 @@ impl Pass {
         let mut evidence = DeletionEvidence {
             finalizers: self.meta.finalizers.as_deref().unwrap_or_default(),
             marker: marker.map_or(MarkerState::Missing, |marker| lineage.marker_state(marker)),
+            recorded: self.recorded_policy(),
             has_owned_child: false,
             has_orphaned_child: false,
-            is_namespace_terminating: false,
+            has_orphan_of_previous_operator: false,
+            namespace: NamespaceState::Active,
         };
         if evidence.marker == MarkerState::Missing {
             for (_, child) in site.all_children(true).await? {
                 evidence.has_owned_child |= lineage.owns(&child);
                 evidence.has_orphaned_child |= lineage.is_orphaned(&child);
             }
-            evidence.is_namespace_terminating =
-                self.home().server.namespace(lineage.home_namespace()).await?.deleting;
+            evidence.has_orphan_of_previous_operator =
+                !self.has_our_finalizer() && site.has_orphan_of_previous_operator().await?;
+            let namespace = self.home().server.namespace(lineage.home_namespace()).await?;
+            evidence.namespace = match namespace.meta().deletion_timestamp {
+                None => NamespaceState::Active,
+                deleted if deleted > self.meta.deletion_timestamp => NamespaceState::DeletedAfterParent,
+                Some(_) => NamespaceState::DeletedFirst,
+            };
         }
         let policy = evidence.policy();
         let is_news =
@@ -84,6 +103,17 @@ impl Pass {
             tracing::info!(?evidence, "the object is being deleted with the policy {policy:?}");
         }
         Ok(policy)
+    }
+
+    fn policy_record(&self, policy: &PropagationPolicy) -> String {
+        format!("{}/{policy:?}", self.parent.uid)
+    }
+
+    fn recorded_policy(&self) -> Option<PropagationPolicy> {
+        let recorded = self.annotation(&self.record_name(ParentRecord::DeletionPolicy))?;
+        let policies =
+            [PropagationPolicy::Background, PropagationPolicy::Foreground, PropagationPolicy::Orphan];
+        policies.into_iter().find(|policy| self.policy_record(policy) == *recorded)
     }
 
     /// Looks up the Namespace that is the second owner of the children, if the reconciler has a `cleanup`.

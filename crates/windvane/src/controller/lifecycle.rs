@@ -71,7 +71,7 @@ impl Pass {
         format!("windvane.dev/{}", self.home().server.operator)
     }
 
-    fn has_our_finalizer(&self) -> bool {
+    pub(super) fn has_our_finalizer(&self) -> bool {
         self.meta.finalizers.as_ref().is_some_and(|all| all.contains(&self.finalizer()))
     }
 

@@ -206,7 +206,12 @@ impl Candidate {
             format!("this process serves {}, but {identity} leads for {}", self.serves, leader.leads)
         });
         if let Some(overlap) = overlap.as_ref().filter(|_| overlap != self.overlap) {
-            tracing::warn!("{overlap}: what both serve is left to that process for as long as it runs");
+            let consequence = if free_namespaces(&self.serves, others, true).is_some() {
+                "the namespaces that both serve are left to that process for as long as it runs"
+            } else {
+                "this process reconciles nothing for as long as that one runs"
+            };
+            tracing::warn!("{overlap}: {consequence}");
         }
         self.overlap = overlap;
     }

@@ -161,7 +161,8 @@ async fn a_declared_operator_is_replaced_with_no_annotation_and_no_rollout() {
 scriptable!(Cleaning for Widget: (owns(ConfigMap))
     async fn cleanup(&self, _: &Widget, cx: &Context<Self>) -> Result<Next> {
         let settings = cx.child::<ConfigMap>("settings").await?;
-        cx.event("CleanedUp", settings.as_ref().map_or("nothing", value));
+        let found = settings.as_ref().map_or("nothing", value);
+        cx.event("CleanedUp", format!("{found} under {:?}", cx.deletion_policy()));
         Ok(Next::Done)
     }
 );
@@ -174,7 +175,55 @@ async fn a_parent_that_waits_for_the_old_finalizer_gets_our_cleanup() {
     cluster.delete::<Widget>("w").await;
     let _operator = cluster.run(replacing(script!(Cleaning, |_, _| Ok(Next::Done)))).await;
     cluster.until::<Widget>("w", |parent| parent.finalizers() == ["other.example.com/keep"]).await;
-    assert_eq!(cluster.event("CleanedUp").await.message.unwrap(), "old");
+    assert_eq!(cluster.event("CleanedUp").await.message.unwrap(), "old under Some(Background)");
+}
+
+#[tokio::test]
+async fn a_parent_that_was_orphaned_while_no_operator_ran_is_cleaned_up_under_that_policy() {
+    let cluster = TestCluster::new().await;
+    let parent = old_parent(&cluster).await;
+    create(&cluster, config_map("settings", "old"), Some(&parent)).await;
+    cluster.delete_with::<Widget>("w", PropagationPolicy::Orphan).await;
+    cluster.until::<Widget>("w", |parent| !parent.finalizers().contains(&"orphan".to_owned())).await;
+    let _operator = cluster.run(replacing(script!(Cleaning, |_, _| Ok(Next::Done)))).await;
+    assert_eq!(cluster.event("CleanedUp").await.message.unwrap(), "nothing under Some(Orphan)");
+}
+
+#[tokio::test]
+async fn a_takeover_that_stalls_generates_no_password_and_its_parent_can_be_deleted_without_the_data() {
+    let cluster = TestCluster::new().await;
+    let parent = old_parent(&cluster).await;
+    let login =
+        create(&cluster, build::secret("login", [("pass", "under another key")]), Some(&parent)).await;
+    create(&cluster, build::volume_claim("data", "1Gi"), Some(&parent)).await;
+    create(&cluster, build::volume_claim("cache", "1Gi"), Some(&parent)).await;
+    let _operator = cluster
+        .run(replacing(script!(Shop, |_, cx| {
+            cx.apply(build::volume_claim("cache", "1Gi")).await?;
+            cx.credentials("login").password("password").retained().await?;
+            cx.apply(build::volume_claim("data", "1Gi")).retained().await.map(|_| Next::Done)
+        })))
+        .await;
+    cluster.condition::<Widget>("w", "Stalled", "CredentialsLost").await;
+
+    cluster.patch::<Widget>("w", json!({"metadata": {"finalizers": null}})).await;
+    cluster.delete::<Widget>("w").await;
+    cluster.gone::<PersistentVolumeClaim>("cache").await;
+    let secret = cluster.get::<Secret>("login").await.unwrap();
+    assert_eq!((&secret.data, secret.owner_references()), (&login.data, &[][..]));
+    assert_eq!(cluster.get::<PersistentVolumeClaim>("data").await.unwrap().owner_references(), []);
+}
+
+#[tokio::test]
+async fn a_conflict_over_an_undeclared_operators_child_says_how_to_declare_it() {
+    let cluster = TestCluster::new().await;
+    let parent = old_parent(&cluster).await;
+    create(&cluster, config_map("settings", "old"), Some(&parent)).await;
+    let _operator = cluster
+        .run(script!(Shop, |_, cx| cx.apply(config_map("settings", "")).await.map(|_| Next::Done)))
+        .await;
+    let message = cluster.condition::<Widget>("w", "Stalled", "Conflict").await;
+    assert!(message.contains("Operator::replaces"), "{message}");
 }
 
 #[tokio::test]
@@ -249,4 +298,27 @@ async fn an_old_crd_without_the_status_subresource_is_reported() {
     let operator = cluster.run(script!(Heir, |_, _| Ok(Next::Done))).await;
     cluster.apply(Heirloom::new("old", HeirloomSpec {})).await;
     operator.logged("has no status subresource").await;
+}
+
+#[windvane::resource(group = "test.windvane.dev", version = "v1")]
+pub struct AntiqueSpec {}
+
+scriptable!(Restorer for Antique: ());
+
+#[tokio::test]
+async fn conditions_that_only_the_old_crd_allowed_do_not_stop_the_reconcile() {
+    let cluster = TestCluster::new().await;
+    let crd = <Antique as windvane::kube::CustomResourceExt>::crd();
+    let mut old_crd = crd.clone();
+    let anything =
+        json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+    old_crd.spec.versions[0].schema = windvane::serde_json::from_value(anything).unwrap();
+    cluster.install_crd(old_crd).await;
+    cluster.apply(Antique::new("old", AntiqueSpec {})).await;
+    let conditions = json!([{"type": "Ready", "status": "True"}, {"type": "Degraded", "status": "True"}]);
+    cluster.patch_status::<Antique>("old", json!({"conditions": conditions})).await;
+
+    cluster.install_crd(crd).await;
+    let _operator = cluster.run(script!(Restorer, |_, _| Ok(Next::Done))).await;
+    cluster.ready::<Antique>("old").await;
 }

@@ -1,8 +1,11 @@
 //! Background, foreground and orphan deletion of a parent.
 
 use windvane::{
-    k8s_openapi::api::apps::v1::ControllerRevision,
-    kube::{Api, api::DeleteParams},
+    k8s_openapi::api::{apps::v1::ControllerRevision, core::v1::Namespace},
+    kube::{
+        Api,
+        api::{DeleteParams, ListParams},
+    },
 };
 
 use crate::fixture::*;
@@ -139,6 +142,70 @@ async fn a_parent_with_no_marker_yet_is_known_to_be_orphaned_by_its_children() {
     fixture.delete(DeleteParams::orphan(), true).await;
     fixture.cluster.gone::<Widget>("w").await;
     assert_eq!(fixture.children().await, before);
+}
+
+scriptable!(Outside for Widget: (owns(ConfigMap, ClusterRole))
+    async fn cleanup(&self, widget: &Widget, cx: &Context<Self>) -> Result<Next> {
+        if widget.labels().contains_key("held") {
+            return Ok(Next::wait("held"));
+        }
+        cx.prune().await.map(|()| Next::Done)
+    }
+);
+
+#[tokio::test]
+async fn deleting_the_namespace_afterwards_does_not_change_the_policy() {
+    // The policy that the parent is deleted with first, if any, and whether the operator sees that in time.
+    let cases = [
+        (Some(DeleteParams::orphan()), true),
+        (Some(DeleteParams::orphan()), false),
+        (Some(DeleteParams::background()), true),
+        (None, false),
+    ];
+    let cases = cases.map(async |(params, is_seen)| {
+        let cluster = TestCluster::new().await;
+        let far = cluster.add_namespace("far").await;
+        let home = cluster.add_namespace("home").await;
+        let outside = script!(Outside, [far], |_, cx| apply_all(cx, &far).await);
+        // A Role would be deleted with the namespace.
+        let mut operator = cluster.run(outside).all_namespaces().await;
+        let key = || Key::from((&home, "w"));
+        let mut parent = widget("w", "");
+        parent.metadata.namespace = Some(home.clone());
+        parent.labels_mut().insert("held".into(), "yes".into());
+        cluster.apply(parent).await;
+        cluster.ready::<Widget>(key()).await;
+        if !is_seen {
+            operator.kill();
+        }
+        if let Some(params) = &params {
+            Api::<Widget>::namespaced(cluster.client(), &home).delete("w", params).await.unwrap();
+            let parent = cluster.until::<Widget>(key(), |parent| parent.finalizers() == [FINALIZER]).await;
+            if is_seen {
+                cluster.condition::<Widget>(key(), "Reconciling", "Waiting").await;
+            }
+            // Kubernetes stores the time of a deletion in whole seconds.
+            let next_second = parent.metadata.deletion_timestamp.unwrap().0.as_second() + 1;
+            let has_passed = async || windvane::jiff::Timestamp::now().as_second() >= next_second;
+            cluster.eventually("the next second", has_passed).await;
+        }
+        operator.kill();
+        cluster.delete::<Namespace>(home.as_str()).await;
+        cluster.gone::<ConfigMap>((&home, "settings")).await;
+        let markers = Api::<ControllerRevision>::namespaced(cluster.client(), &home);
+        let has_no_marker = async || markers.list(&ListParams::default()).await.unwrap().items.is_empty();
+        cluster.eventually("the marker to be deleted", has_no_marker).await;
+        cluster
+            .until::<Widget>(key(), |parent| parent.finalizers() == [FINALIZER] && parent.is_deleted())
+            .await;
+        cluster.patch::<Widget>(key(), json!({"metadata": {"labels": {"held": null}}})).await;
+
+        operator.restart();
+        cluster.gone::<Widget>(key()).await;
+        let is_kept = cluster.get::<ConfigMap>((&far, "elsewhere")).await.is_some();
+        assert_eq!(is_kept, params == Some(DeleteParams::orphan()), "{params:?}, seen: {is_seen}");
+    });
+    windvane::futures::future::join_all(cases).await;
 }
 
 #[tokio::test]

@@ -2,7 +2,7 @@
 
 use etcd_api::{BackupPhase, EtcdBackup, EtcdBackupSchedule, EtcdCluster};
 use stateful_rig::{deletion, restore, stored, uids};
-use windvane::{jiff::Timestamp, kube::api::PropagationPolicy, prelude::*};
+use windvane::{jiff::Timestamp, kube::api::PropagationPolicy, prelude::*, serde_json::Value};
 use windvane_test::{Clock, RunningOperator, TestCluster, json};
 
 use crate::{
@@ -19,10 +19,25 @@ async fn without_nodes() -> (TestCluster, RunningOperator) {
     (cluster, operator)
 }
 
+/// The same with the EtcdCluster that release 0.1.0 stored, as `store`, and with the CA and the PVC that it needs.
+async fn with_stored_cluster() -> (TestCluster, RunningOperator, Value) {
+    let (cluster, mut operator) = without_nodes().await;
+    let earlier = json!({"metadata": {"name": "store"}, "spec": {"replicas": 1, "storage": {"size": "1Gi"}}});
+    cluster.try_apply::<EtcdCluster>(&earlier).await.unwrap();
+    restore::reconcile_now::<EtcdCluster>(&mut operator, "store").await;
+    cluster.delete::<EtcdCluster>("store").await;
+    cluster.eventually("the pod to be deleted", async || cluster.list::<Pod>().await.is_empty()).await;
+    operator.kill();
+    let sample = restore::create_stored::<EtcdCluster>(&cluster, "store").await;
+    let founder = json!({"etcd.windvane.dev/founder": cluster.exists::<EtcdCluster>("store").await.uid()});
+    cluster.patch::<PersistentVolumeClaim>("store-0", json!({"metadata": {"annotations": founder}})).await;
+    restore::remove_newer_annotations::<PersistentVolumeClaim>(&cluster).await;
+    (cluster, operator, sample)
+}
+
 #[tokio::test]
 async fn a_cluster_of_0_1_0_that_is_restored_first_waits_for_its_pvcs_and_keeps_its_epoch() {
-    let (cluster, mut operator) = without_nodes().await;
-    let sample = restore::create_stored::<EtcdCluster>(&cluster, "store").await;
+    let (cluster, mut operator, sample) = with_stored_cluster().await;
     restore::assert_waits_for_its_objects::<EtcdCluster>(&cluster, &mut operator, "store").await;
     let status = cluster.exists::<EtcdCluster>("store").await.status.unwrap().fields;
     assert_eq!((status.epoch, json!(status.origin)), (1, sample["status"]["origin"].clone()));
@@ -39,8 +54,7 @@ async fn a_cluster_of_0_1_0_that_is_restored_first_waits_for_its_pvcs_and_keeps_
 
 #[tokio::test]
 async fn restored_pvcs_are_kept_while_they_wait_for_their_volumes() {
-    let (cluster, mut operator) = without_nodes().await;
-    restore::create_stored::<EtcdCluster>(&cluster, "store").await;
+    let (cluster, mut operator, _) = with_stored_cluster().await;
     restore::assert_keeps_unbound_pvcs::<EtcdCluster>(&cluster, &mut operator, "store").await;
 }
 

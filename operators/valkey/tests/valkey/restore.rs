@@ -16,25 +16,35 @@ async fn without_nodes() -> (TestCluster, RunningOperator) {
     (cluster, operator)
 }
 
+/// The same with the ValkeyCluster that release 0.1.0 stored, as `cache`, and with the Secrets and PVCs that it needs.
+async fn with_stored_cluster() -> (TestCluster, RunningOperator) {
+    let (cluster, mut operator) = without_nodes().await;
+    let manifest =
+        json!({"metadata": {"name": "cache"}, "spec": restore::stored_sample::<ValkeyCluster>()["spec"]});
+    cluster.try_apply::<ValkeyCluster>(&manifest).await.unwrap();
+    restore::reconcile_now::<ValkeyCluster>(&mut operator, "cache").await;
+    operator.kill();
+    restore::create_stored::<ValkeyCluster>(&cluster, "cache").await;
+    restore::remove_newer_annotations::<PersistentVolumeClaim>(&cluster).await;
+    (cluster, operator)
+}
+
 #[tokio::test]
 async fn a_cluster_of_0_1_0_that_is_restored_first_waits_for_its_pvcs_and_stays_formed() {
-    let (cluster, mut operator) = without_nodes().await;
-    restore::create_stored::<ValkeyCluster>(&cluster, "cache").await;
+    let (cluster, mut operator) = with_stored_cluster().await;
     restore::assert_waits_for_its_objects::<ValkeyCluster>(&cluster, &mut operator, "cache").await;
     assert!(cluster.exists::<ValkeyCluster>("cache").await.status.unwrap().formed);
 }
 
 #[tokio::test]
 async fn restored_pvcs_are_kept_while_they_wait_for_their_volumes() {
-    let (cluster, mut operator) = without_nodes().await;
-    restore::create_stored::<ValkeyCluster>(&cluster, "cache").await;
+    let (cluster, mut operator) = with_stored_cluster().await;
     restore::assert_keeps_unbound_pvcs::<ValkeyCluster>(&cluster, &mut operator, "cache").await;
 }
 
 #[tokio::test]
 async fn restored_pvcs_are_kept_while_they_are_lost() {
-    let (cluster, mut operator) = without_nodes().await;
-    restore::create_stored::<ValkeyCluster>(&cluster, "cache").await;
+    let (cluster, mut operator) = with_stored_cluster().await;
     restore::assert_keeps_lost_pvcs::<ValkeyCluster>(&cluster, &mut operator, "cache").await;
 }
 
