@@ -5,9 +5,10 @@
 
 use serde_json::Value;
 use tokio::time::sleep;
+use windvane::kube::api::PropagationPolicy;
 
 use super::{Flow, Player, disturb::LAG};
-use crate::storm::{fault::Sort, scenario::Action, world::World};
+use crate::storm::{fault::Sort, scenario::Action, stage::Place, world::World};
 
 impl Player<'_> {
     pub(super) fn is_foreground_deletion(&self) -> bool {
@@ -26,6 +27,13 @@ impl Player<'_> {
         for target in stage.scenario.steps[self.step].action.targets() {
             let place = stage.locate(&target, &scene.namespace).await?;
             self.wait_for_world(|world| world.get(&place).is_none_or(is_terminating)).await;
+            // The garbage collector does not wait for a child without `blockOwnerDeletion`, and so deletes it early
+            // only some of the time. Storm makes sure that it happens.
+            let children = non_blocking_children(&scene.state().world, &place);
+            for child in children {
+                // The garbage collector may have been first.
+                let _ = stage.delete(&child, &PropagationPolicy::Background).await;
+            }
         }
         self.wait_for_world(|world| !has_garbage(world)).await;
         // The pods of a workload are deleted next, and storm does not watch those.
@@ -39,6 +47,19 @@ impl Player<'_> {
 
 fn is_terminating(object: &Value) -> bool {
     object["metadata"]["deletionTimestamp"].is_string()
+}
+
+/// The objects whose only owner is `parent`, and that do not block its deletion.
+fn non_blocking_children(world: &World, parent: &Place) -> Vec<Place> {
+    let Some(parent) = world.entries.get(parent) else { return Vec::new() };
+    let is_child = |object: &Value| {
+        matches!(
+            object["metadata"]["ownerReferences"].as_array().map(Vec::as_slice),
+            Some([owner]) if owner["uid"] == parent.object["metadata"]["uid"] && owner["blockOwnerDeletion"] != true
+        )
+    };
+    let children = world.ours().filter(|(_, entry)| entry.exists && is_child(&entry.object));
+    children.map(|(place, _)| place.clone()).collect()
 }
 
 /// Whether the garbage collector has yet to delete an object, or to remove one of its owner references.
