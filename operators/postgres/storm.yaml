@@ -16,4 +16,8 @@ exempt:
   - {kind: postgresql, field: status.primary, why: *failover}
   - {kind: postgresql, field: status.members, why: *failover}
   - {kind: postgresql, field: status.conditions.Synchronous.message, why: *failover}
+  - kind: postgresql
+    field: metadata.annotations.postgres.windvane.dev/history
+    from: [orphan]
+    why: it records that a manifest which is applied again has inherited its data
 patience: 120s
