@@ -138,6 +138,10 @@ fn substance(entry: &Entry) -> Value {
     if object["kind"] == "Pod" && !object["metadata"]["managedFields"].to_string().contains("f:nodeName") {
         object["spec"]["nodeName"].take();
     }
+    // Kubernetes notes this when it binds a volume anew, as after a restore.
+    if let Some(Value::Object(claim)) = object.pointer_mut("/spec/claimRef") {
+        claim.remove("resourceVersion");
+    }
     let kept = ["labels", "annotations", "ownerReferences", "finalizers", "deletionTimestamp"];
     object["metadata"] = Value::from_iter(kept.map(|field| (field, object["metadata"][field].take())));
     object["apiVersion"].take();

@@ -228,8 +228,14 @@ async fn claim(cx: &Cx, objects: &Objects<'_>) -> Result<Option<String>> {
         storage_class_name: given.and_then(|claim| claim.storage_class_name.clone()),
         when_deleted: WhenDeleted::Retain,
     };
-    let existing = cx.child::<PersistentVolumeClaim>((objects.namespace, &*objects.name(""))).await?;
-    if existing.is_none() && !objects.pool.is_deleted() && cx.status(|status| status.filesystem.is_some()) {
+    let key = Key::from((objects.namespace, &*objects.name("")));
+    let mut existing = cx.child::<PersistentVolumeClaim>(key.clone()).await?;
+    let has_data = !objects.pool.is_deleted() && cx.status(|status| status.filesystem.is_some());
+    if existing.is_none() && has_data {
+        // An admin who restores the PVC by hand gives it none of the labels by which children are watched.
+        existing = cx.get(key).await?;
+    }
+    if existing.is_none() && has_data {
         // An empty PVC would be of no use, and a backup tool would not restore the real one over it.
         return Err(Error::waiting(format_args!(
             "PersistentVolumeClaim {}/{}, which holds its data, does not exist: restore it, or delete this pool",
