@@ -10,4 +10,8 @@ steps:
 exempt:
   - {kind: Secret, name: keys, from: [child-deleted, child-edited], why: lost keys are never silently made anew}
   - {kind: Namespace, from: [child-deleted], why: it has the keys and the data}
+  - kind: Service
+    name: kube-apiserver
+    from: [restore]
+    why: a restored Service has a new cluster IP, so it is created again with the one that the nodes know
 alone: true
