@@ -1,5 +1,10 @@
 steps:
-  - apply: {apiVersion: copies.windvane.dev/v1alpha1, kind: DataPool, metadata: {name: storm}, spec: {size: 1Gi}}
+  - apply:
+      apiVersion: copies.windvane.dev/v1alpha1
+      kind: DataPool
+      metadata: {name: storm}
+      # Otherwise the scheduler chooses a node by chance, and that shows in many objects.
+      spec: {size: 1Gi, pods: {nodeSelector: {kubernetes.io/hostname: node-1}}}
   - apply:
       apiVersion: copies.windvane.dev/v1alpha1
       kind: DataImage
