@@ -44,6 +44,9 @@ pub const DATA: &str = "/volume/live/own/data";
 pub const SOURCE: &str = "/source";
 pub const MASK: &str = "/mask";
 
+/// An engine may fail to start in a pool that has fewer bytes free than this.
+pub const ROOM_TO_START: u64 = 128 << 20;
+
 /// Where a pool is mounted. Nothing is below it while it is not, so no pod can start then.
 pub fn mount_point(pool: &str) -> String {
     format!("{POOLS}/{pool}/mount")

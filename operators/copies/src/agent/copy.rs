@@ -24,7 +24,7 @@ use super::{identity, take_volume, termination};
 use crate::{
     engine::{self, Engine, Login, Public, Server},
     files,
-    protocol::{CopyState, Duty, EngineState, KEYS, PORT, PROBE_PORT},
+    protocol::{CopyState, Duty, EngineState, KEYS, PORT, PROBE_PORT, ROOM_TO_START, VOLUME},
 };
 
 /// If the operator dies in a save, the engine goes on after this.
@@ -42,6 +42,10 @@ struct Copy {
     held: Mutex<Option<Instant>>,
     /// Has the engine shut down cleanly, and started again once it is not held.
     restart: Notify,
+    /// How many bytes the pool had free when the engine was last started.
+    room_at_start: Mutex<u64>,
+    /// Ends the pause after a failed start.
+    retry: Notify,
     /// Of the data that it has, or waits for.
     epoch: Mutex<u32>,
     /// The lock on the data, and its epoch.
@@ -63,6 +67,8 @@ pub async fn run(duty: Duty) -> Result<()> {
         state: Mutex::new(EngineState::Starting),
         held: Mutex::default(),
         restart: Notify::new(),
+        room_at_start: Mutex::default(),
+        retry: Notify::new(),
         epoch: Mutex::new(0),
         volume: Mutex::default(),
         halt: Notify::new(),
@@ -114,6 +120,7 @@ impl Copy {
                 sleep(Duration::from_millis(50)).await;
             }
             let start = async {
+                *self.room_at_start.lock() = free_bytes()?;
                 let server = slot.insert(Server::spawn(self.engine, Some(public))?);
                 server.started().await?;
                 self.engine.admit(&public.login).await?;
@@ -133,8 +140,23 @@ impl Copy {
             }
             *slot = None;
             end_all().await;
-            sleep(RETRY).await;
+            let _ = timeout(RETRY, self.retry.notified()).await;
         }
+    }
+
+    /// A reset of a copy in a full pool starts the engine before the kernel has freed the old data. Such a failure
+    /// says nothing about the new data, so once there is more room the engine is started again instead.
+    fn engine_state(&self) -> EngineState {
+        let mut state = self.state.lock();
+        let room_at_start = *self.room_at_start.lock();
+        if matches!(*state, EngineState::Failed(_))
+            && room_at_start < ROOM_TO_START
+            && free_bytes().is_ok_and(|free| free > room_at_start)
+        {
+            *state = EngineState::Starting;
+            self.retry.notify_one();
+        }
+        state.clone()
     }
 
     async fn obey(self: Arc<Self>, request: Request) -> Answer {
@@ -144,7 +166,7 @@ impl Copy {
             "" => answer(Ok(CopyState {
                 incarnation: self.incarnation.clone(),
                 epoch: *self.epoch.lock(),
-                engine: self.state.lock().clone(),
+                engine: self.engine_state(),
             })),
             _ if incarnation != self.incarnation => {
                 answer(Err::<(), _>(Error::failed("another pod has this address")))
@@ -220,6 +242,11 @@ impl Copy {
             Err(Error::failed("not serving"))
         })
     }
+}
+
+fn free_bytes() -> std::io::Result<u64> {
+    let pool = rustix::fs::statvfs(VOLUME)?;
+    Ok(pool.f_bavail * pool.f_frsize)
 }
 
 /// Every other process of the container. PostgreSQL's are in no common group.

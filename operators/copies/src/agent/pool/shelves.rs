@@ -18,14 +18,13 @@ use super::tenant::{self, Pinned};
 use crate::{
     files,
     program::{command, output, run},
-    protocol::{EPOCH, LIVE, OWN, PROGRAM, PoolState, Shelf, epoch_of},
+    protocol::{EPOCH, LIVE, OWN, PROGRAM, PoolState, ROOM_TO_START, Shelf, epoch_of},
     sizes::human,
 };
 
 const LOOSE: &str = "loose";
 /// Where other pools' images arrive.
 const INCOMING: &str = "incoming";
-const ROOM_TO_START: u64 = 128 << 20;
 
 #[derive(Clone)]
 pub struct Shelves(PathBuf);
