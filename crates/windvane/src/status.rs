@@ -64,10 +64,19 @@ pub struct Status<T = NoFields> {
     pub fields: T,
 }
 
+/// `Condition` would deserialize without some of these, and the API server would then refuse it.
+const REQUIRED_IN_CONDITION: [&str; 5] = ["type", "status", "reason", "message", "lastTransitionTime"];
+
 /// An older operator's CRD may have allowed conditions that lack a required field. They must not stop the reconcile.
 fn valid_conditions<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Condition>, D::Error> {
     let stored = Vec::<Value>::deserialize(deserializer)?;
-    Ok(stored.iter().filter_map(|condition| Condition::deserialize(condition).ok()).collect())
+    Ok(stored.iter().filter_map(parse_condition).collect())
+}
+
+/// Returns `None` for a condition that the SDK's schema would refuse.
+pub(crate) fn parse_condition(stored: &Value) -> Option<Condition> {
+    let has_required_fields = REQUIRED_IN_CONDITION.iter().all(|field| stored[field].is_string());
+    Condition::deserialize(stored).ok().filter(|_| has_required_fields)
 }
 
 /// The author's part of a status that has only the SDK's fields.

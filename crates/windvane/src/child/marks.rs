@@ -195,7 +195,7 @@ impl Lineage {
 
     /// Whether the previous operator made this object for this parent, and no operator has adopted it yet.
     pub fn inherits(&self, meta: &ObjectMeta) -> bool {
-        if meta.labels.as_ref().is_some_and(|labels| labels.contains_key(OPERATOR_LABEL)) {
+        if has_operator_label(meta) {
             return false;
         }
         let is_previous_operators = self.is_written_by_previous_operator(meta);
@@ -213,7 +213,7 @@ impl Lineage {
     pub fn may_be_orphan_of_previous_operator(&self, meta: &ObjectMeta) -> bool {
         self.is_written_by_previous_operator(meta)
             && meta.owner_references.as_ref().is_none_or(Vec::is_empty)
-            && !meta.labels.as_ref().is_some_and(|labels| labels.contains_key(OPERATOR_LABEL))
+            && !has_operator_label(meta)
     }
 
     fn is_written_by_previous_operator(&self, meta: &ObjectMeta) -> bool {
@@ -311,6 +311,10 @@ impl Lineage {
         wanted["metadata"]["annotations"][APPLIED_ANNOTATION] = digest.into();
         wanted
     }
+}
+
+fn has_operator_label(meta: &ObjectMeta) -> bool {
+    meta.labels.as_ref().is_some_and(|labels| labels.contains_key(OPERATOR_LABEL))
 }
 
 /// What the annotations on a live child say.

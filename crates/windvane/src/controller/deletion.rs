@@ -82,7 +82,7 @@ impl Pass {
             has_orphan_of_previous_operator: false,
             namespace: NamespaceState::Active,
         };
-        if evidence.marker == MarkerState::Missing {
+        if evidence.marker == MarkerState::Missing && evidence.recorded.is_none() {
             for (_, child) in site.all_children(true).await? {
                 evidence.has_owned_child |= lineage.owns(&child);
                 evidence.has_orphaned_child |= lineage.is_orphaned(&child);
@@ -106,7 +106,12 @@ impl Pass {
     }
 
     fn policy_record(&self, policy: &PropagationPolicy) -> String {
-        format!("{}/{policy:?}", self.parent.uid)
+        let name = match policy {
+            PropagationPolicy::Background => "Background",
+            PropagationPolicy::Foreground => "Foreground",
+            PropagationPolicy::Orphan => "Orphan",
+        };
+        format!("{}/{name}", self.parent.uid)
     }
 
     fn recorded_policy(&self) -> Option<PropagationPolicy> {

@@ -17,12 +17,11 @@ use crate::{
     child::{Marks, ParentRecord},
     cluster::Fault,
     names,
-    status::{JsonMap, StatusCodec},
+    status::{JsonMap, StatusCodec, parse_condition},
 };
 
 /// The API allows 32 KiB, but a message is there to be read, and stands in two conditions.
 const MAX_MESSAGE: usize = 4096;
-const REQUIRED_IN_CONDITION: [&str; 5] = ["type", "status", "reason", "message", "lastTransitionTime"];
 const MAX_CONFLICTS: usize = 8;
 /// How many run-once children are remembered besides those that the pass asked for.
 const RAN_ONCE_HISTORY: usize = 16;
@@ -166,7 +165,7 @@ impl Pass {
 
         let mut conditions = list(stored, "conditions");
         // An older operator may have left conditions that this operator's CRD would refuse.
-        conditions.retain(|condition| REQUIRED_IN_CONDITION.iter().all(|field| condition[field].is_string()));
+        conditions.retain(|condition| parse_condition(condition).is_some());
         let acted = verdict.iter().any(|finding| finding.type_ == READY);
         if acted {
             status.insert("observedGeneration".into(), json!(self.parent.generation));
