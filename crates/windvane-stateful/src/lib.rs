@@ -18,6 +18,7 @@
 //! | [`members`] | the pods and claims of a cluster, by seat |
 //! | [`pods`] | the settings that users have for pods, and what a pod's status means |
 //! | [`program`] | running a database's programs, and saying why one has failed |
+//! | [`replacement`] | checking that a new pod can be created before the old one is deleted |
 //! | [`rolling`] | the order in which members may be disturbed |
 //! | [`schedule`] | when a backup is due, and which have expired |
 //! | [`status`] | the phase of a backup or a save, and references to objects |
@@ -34,6 +35,7 @@ pub mod inventory;
 pub mod members;
 pub mod pods;
 pub mod program;
+pub mod replacement;
 pub mod rolling;
 pub mod schedule;
 pub mod status;

@@ -26,6 +26,10 @@ use windvane::{
 use crate::certificates::Identity;
 
 const HANDSHAKE: Duration = Duration::from_secs(10);
+/// The longest honest answer is a pool's list of subvolumes, and this has room for 15,000 of them.
+const MAX_ANSWER: usize = 4 << 20;
+/// An agent's error message goes into a status, an event and the log.
+const MAX_MESSAGE: usize = 2048;
 
 /// What an agent is asked.
 pub type Request = http::Request<Incoming>;
@@ -123,7 +127,7 @@ async fn converse<F: Future<Output = Answer>>(
     Ok(http1::Builder::new().timer(TokioTimer::new()).serve_connection(TokioIo::new(stream), service).await?)
 }
 
-/// A client for one pod.
+/// A client for one pod. A tenant chooses the agent's image, so it follows no redirect and reads at most 4 MiB.
 pub struct Caller {
     client: reqwest::Client,
     host: String,
@@ -132,11 +136,11 @@ pub struct Caller {
 impl Caller {
     /// `host` is what its certificate must name. With an `address`, DNS is not asked.
     pub fn new(identity: &Identity, host: &str, address: Option<IpAddr>) -> Result<Self> {
-        let mut client = reqwest::Client::builder().no_proxy().tls_backend_preconfigured(identity.client()?);
+        let mut client = client_builder().tls_backend_preconfigured(identity.client()?);
         if let Some(address) = address {
             client = client.resolve(host, (address, 0).into());
         }
-        Ok(Self { client: client.connect_timeout(HANDSHAKE).build()?, host: host.to_owned() })
+        Ok(Self { client: client.build()?, host: host.to_owned() })
     }
 
     /// Reads JSON.
@@ -174,10 +178,80 @@ pub async fn within<T>(limit: Duration, call: impl Future<Output = Result<T>>) -
     timeout(limit, call).await.unwrap_or_else(|_| Err(Error::failed("no answer")))
 }
 
+fn client_builder() -> reqwest::ClientBuilder {
+    reqwest::Client::builder()
+        .no_proxy()
+        .redirect(reqwest::redirect::Policy::none())
+        .connect_timeout(HANDSHAKE)
+}
+
 async fn read<T: DeserializeOwned>(request: reqwest::RequestBuilder) -> Result<T> {
     let answer = request.send().await?;
-    match (answer.status().is_success(), answer.text().await?) {
-        (true, json) => Ok(serde_json::from_str(&json)?),
-        (false, message) => Err(Error::failed(message)),
+    let status = answer.status();
+    if status.is_redirection() {
+        return Err(Error::failed("the agent has answered with a redirect, which is never followed"));
+    }
+    let body = Limited::new(reqwest::Body::from(answer), MAX_ANSWER).collect().await;
+    let body =
+        body.map_err(|error| Error::failed(error).context("cannot read the agent's answer"))?.to_bytes();
+    let message = match status.is_success() {
+        true => match serde_json::from_slice(&body) {
+            Ok(value) => return Ok(value),
+            Err(error) => format!("the agent's answer is malformed: {error}"),
+        },
+        false => String::from_utf8_lossy(&body).into_owned(),
+    };
+    Err(Error::failed(&message[..message.floor_char_boundary(MAX_MESSAGE)]))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    };
+
+    use super::*;
+
+    /// Asks a server on loopback that always gives this answer. Returns the error, and how many requests were made.
+    async fn error_from(status: StatusCode, body: String) -> (String, usize) {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
+        let url = format!("http://{}/report", listener.local_addr().unwrap());
+        let requests = Arc::new(AtomicUsize::new(0));
+        let counter = requests.clone();
+        let handle = move |_| {
+            counter.fetch_add(1, Ordering::Relaxed);
+            let answer = http::Response::builder().status(status).header("location", "/elsewhere");
+            std::future::ready(answer.body(body.clone().into()).unwrap())
+        };
+        tokio::spawn(async move {
+            while let Ok((stream, _)) = listener.accept().await {
+                tokio::spawn(converse(stream, handle.clone()));
+            }
+        });
+        let tls =
+            rustls::ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
+        let tls = tls.with_safe_default_protocol_versions().unwrap();
+        let tls = tls.with_root_certificates(rustls::RootCertStore::empty()).with_no_client_auth();
+        let client = client_builder().tls_backend_preconfigured(tls).build().unwrap();
+        let error = read::<u32>(client.get(url)).await.unwrap_err();
+        (error.to_string(), requests.load(Ordering::Relaxed))
+    }
+
+    #[tokio::test]
+    async fn a_redirect_is_not_followed() {
+        let (error, requests) = error_from(StatusCode::TEMPORARY_REDIRECT, String::new()).await;
+        assert!(error.contains("redirect"), "{error}");
+        assert_eq!(requests, 1);
+    }
+
+    #[tokio::test]
+    async fn an_answer_and_an_error_message_are_bounded() {
+        let (error, _) = error_from(StatusCode::OK, " ".repeat(MAX_ANSWER) + "1").await;
+        assert!(error.contains("limit"), "{error}");
+        let (error, _) = error_from(StatusCode::SERVICE_UNAVAILABLE, "é".repeat(MAX_MESSAGE)).await;
+        assert_eq!(error.len(), MAX_MESSAGE);
+        let (error, _) = error_from(StatusCode::OK, format!("{:?}", "a".repeat(MAX_MESSAGE * 2))).await;
+        assert_eq!(error.len(), MAX_MESSAGE);
     }
 }

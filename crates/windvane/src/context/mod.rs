@@ -12,6 +12,7 @@ mod conflict;
 mod contention;
 mod credentials;
 mod delete;
+mod dry_run;
 mod dynamic;
 mod edit;
 mod field_ownership;
