@@ -24,14 +24,21 @@ impl TestCluster {
             .unwrap_or_else(|| panic!("cargo has built no library {library}"));
 
         let scratch = expect("make a folder", tempfile::tempdir());
-        let (program, archive) = (scratch.path().join("program"), scratch.path().join("image.tar"));
+        let program = scratch.path().join("program");
         let mut rustc = Command::new("rustc");
         rustc.current_dir(folder).args(["src/main.rs", "--edition=2024", "-o"]).arg(&program);
         rustc.args(["-Ctarget-feature=+crt-static", "-Cstrip=symbols"]);
         rustc.arg(format!("--extern={library}={}", newest.path().display()));
         let output = expect("run rustc", rustc.arg(format!("-Ldependency={}", built.display())).output());
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        self.load_static_binary(&program, names);
+    }
 
+    /// Loads an image with this binary as its entrypoint into the nodes, under each of `names`.
+    #[doc(hidden)]
+    pub fn load_static_binary(&self, program: &Path, names: &[&str]) {
+        let scratch = expect("make a folder", tempfile::tempdir());
+        let archive = scratch.path().join("image.tar");
         let mut image = ImageBuilder::default();
         (image.user, image.entrypoint) = ("65532:65532".into(), vec!["/operator".into()]);
         image.add_file("/operator", expect("read the program", fs::read(program)), true);
