@@ -134,7 +134,7 @@ impl Operator {
     }
 
     /// Adds a cluster-scoped object to the admin's part of every install, as it is. Where it is a role, a
-    /// binding or a webhook configuration, `undeploy` removes it too.
+    /// binding, a webhook configuration or a ValidatingAdmissionPolicy, `undeploy` removes it too.
     pub fn ship<K: Object<Scope = k8s_openapi::ClusterResourceScope>>(mut self, object: K) -> Self {
         self.extras.push(json!(object));
         self

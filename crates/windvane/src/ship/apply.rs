@@ -33,9 +33,11 @@ const RBAC: &str = "rbac.authorization.k8s.io/v1";
 
 /// Every kind that an install can have but CRDs and its namespace, in the order in which to remove
 /// them: the webhooks while they can still be served, and the roles once the pods have no use for them.
-const KINDS: [(Part, &str, &str); 15] = [
+const KINDS: [(Part, &str, &str); 17] = [
     (Part::Admin, "admissionregistration.k8s.io/v1", "MutatingWebhookConfiguration"),
     (Part::Admin, "admissionregistration.k8s.io/v1", "ValidatingWebhookConfiguration"),
+    (Part::Admin, "admissionregistration.k8s.io/v1", "ValidatingAdmissionPolicyBinding"),
+    (Part::Admin, "admissionregistration.k8s.io/v1", "ValidatingAdmissionPolicy"),
     (Part::Admin, "apiregistration.k8s.io/v1", "APIService"),
     (Part::Operator, "apps/v1", "Deployment"),
     (Part::Operator, "policy/v1", "PodDisruptionBudget"),

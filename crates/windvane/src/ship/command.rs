@@ -92,7 +92,7 @@ impl ManifestFlags {
                     "this format has no --namespace: whoever installs it chooses one",
                 ));
             }
-            Format::Olm if blueprint.extension.is_some() || !blueprint.extras.is_empty() => {
+            Format::Olm if blueprint.extension.is_some() || !blueprint.extras.iter().all(olm::can_omit) => {
                 return Err(Error::invalid("a bundle cannot hold an API, or objects added by `ship`"));
             }
             Format::Olm if !install.shards.is_empty() => {

@@ -22,6 +22,16 @@ use crate::{
 const TLS_FOLDER: &str = "/tmp/k8s-webhook-server/serving-certs";
 const CHANNEL: &str = "stable";
 
+/// Whether a bundle can do without an object from `Operator::ship`. OLM cannot install an admission policy, and one
+/// whose bindings only warn changes nothing that is stored.
+pub(super) fn can_omit(object: &Value) -> bool {
+    match object["kind"].as_str() {
+        Some("ValidatingAdmissionPolicy") => true,
+        Some("ValidatingAdmissionPolicyBinding") => object["spec"]["validationActions"] == json!(["Warn"]),
+        _ => false,
+    }
+}
+
 pub(super) fn files(blueprint: &Blueprint, install: &Install, package: &Package) -> Result<Files> {
     let (install, home) = (
         &Install { cert_manager: false, skip_crds: Vec::new(), webhook_address: None, ..install.clone() },
