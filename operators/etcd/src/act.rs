@@ -1,7 +1,7 @@
 //! Carrying out one step. Each is safe to repeat, and to be cut off.
 
 use tokio::time::timeout;
-use windvane::prelude::*;
+use windvane::{futures::future::join_all, prelude::*};
 use windvane_stateful::{
     agent::within,
     errand::{self, Progress},
@@ -38,7 +38,7 @@ impl Actor<'_> {
             // None may rest on an old spec or status, and the epoch must be on record before the cluster grows.
             cx.checkpoint().await?;
         }
-        if matches!(step, Step::Found(..) | Step::Remove(..) | Step::DeleteVolume(_) | Step::AbandonPod(_)) {
+        if matches!(step, Step::Found(..) | Step::Remove(..) | Step::DeleteVolume(..) | Step::AbandonPod(_)) {
             // These rest on the state of the pods and PVCs. A delete alone does not read its own target again.
             cx.confirm().await?;
         }
@@ -50,7 +50,7 @@ impl Actor<'_> {
                     Seed::OwnData => Task::Rebuild,
                     Seed::Snapshot => Task::Restore { from: self.source.ok_or_else(unplanned)?.file.clone() },
                 };
-                self.order(seat, seen.view.epoch + 1, task).await
+                self.order(seat, seen.view.epoch.saturating_add(1), task).await
             }
             Step::Join(seat) => {
                 let entry = |(seat, _)| format!("{}={}", objects.member(seat), objects.peer_url(seat));
@@ -65,15 +65,16 @@ impl Actor<'_> {
             Step::Defragment(seat) => {
                 timeout(DEFRAGMENT_LIMIT, self.line(seat)?.etcd.defragment()).await.unwrap_or(Ok(()))
             }
-            Step::DeleteVolume(seat) => cx.delete(held.claims.get(&seat).ok_or_else(unplanned)?).await,
-            Step::DeletePod(seat) => cx.delete(pod(seat)?).await,
+            Step::DeleteVolume(seat, _) => cx.delete(held.claims.get(&seat).ok_or_else(unplanned)?).await,
+            Step::DeletePod(seat, _) => cx.delete(pod(seat)?).await,
             Step::AbandonPod(seat) => cx.delete(pod(seat)?).forced().await,
             Step::Stuck(Impasse::NoSpace) => {
                 // etcd counts what a compaction has freed only at its next commit, and a full one makes
                 // none. Beginning a snapshot does.
-                for line in seen.lines.values() {
-                    let _ = call(async { line.etcd.snapshot().await.map(drop) }).await;
-                }
+                join_all(
+                    seen.lines.values().map(|line| call(async { line.etcd.snapshot().await.map(drop) })),
+                )
+                .await;
                 Ok(())
             }
             Step::Wait(_) | Step::Stuck(_) | Step::Done => Ok(()),

@@ -1,7 +1,7 @@
 //! One EtcdBackup: an errand that takes it, and later one that deletes its file.
 
 use etcd_api::{BackupPhase, EtcdBackup, EtcdCluster, Snapshot};
-use windvane::prelude::*;
+use windvane::{prelude::*, tracing::info};
 use windvane_stateful::{
     agent::Flags,
     errand::{self, Progress},
@@ -35,7 +35,7 @@ impl Reconciler for Backups {
             ));
         }
         cx.status(|status| status.clone_from(&record.status));
-        let source = Source { location: backup.spec.to.clone(), file };
+        let source = Source { location: backup.spec.to.clone(), file, sha256: None };
 
         let waiting = match record.status.phase {
             BackupPhase::Running => self.take(backup, &source, &record, cx).await?,
@@ -144,7 +144,10 @@ impl Backups {
         let pod =
             source.pod(backup, &self.flags, Errand { command: &["discard"], secret: None, settings })?;
         match errand::run(cx, pod).await? {
-            Progress::Done(()) => cx.status(|status| status.phase = BackupPhase::Expired),
+            Progress::Done(()) => {
+                info!(file = source.file, "deleted the snapshot, because the backup's `expired` is set");
+                cx.status(|status| status.phase = BackupPhase::Expired);
+            }
             Progress::Refused(why) => return Err(Error::invalid(why).context("cannot delete the file")),
             Progress::Running { trouble, .. } => {
                 return Ok(Some(Next::wait(

@@ -15,10 +15,12 @@ use tonic::{
 };
 use tonic_prost::ProstCodec;
 use windvane::{Error, Result};
-use windvane_stateful::certificates::Identity;
+use windvane_stateful::{certificates::Identity, program};
 
 const CONNECT: Duration = Duration::from_secs(5);
 const KEEP_ALIVE: Duration = Duration::from_secs(30);
+/// A tenant chooses the image that answers. etcd's longest honest message is a snapshot's chunk of 32 KiB.
+const MAX_MESSAGE_BYTES: usize = 256 << 10;
 
 pub const NO_SPACE: i32 = 1;
 pub const CORRUPT: i32 = 2;
@@ -47,9 +49,6 @@ pub struct MemberStatus {
     pub leader: u64,
     #[prost(uint64, tag = 7)]
     pub applied: u64,
-    /// Alarms among them, as text.
-    #[prost(string, repeated, tag = 8)]
-    pub errors: Vec<String>,
     #[prost(uint64, tag = 9)]
     pub size_in_use: u64,
     #[prost(uint64, tag = 12)]
@@ -189,12 +188,13 @@ impl Client {
     }
 
     async fn ready(&self) -> Result<Grpc<Channel>> {
-        let mut grpc = Grpc::new(self.0.clone());
+        let mut grpc = Grpc::new(self.0.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
         grpc.ready().await?;
         Ok(grpc)
     }
 }
 
 pub fn refusal(status: Status) -> Error {
-    std::error::Error::source(&status).map_or_else(|| Error::failed(status.message()), Error::from)
+    std::error::Error::source(&status)
+        .map_or_else(|| Error::failed(program::shortened(status.message())), Error::from)
 }

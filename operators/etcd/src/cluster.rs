@@ -1,7 +1,7 @@
 //! One pass of an EtcdCluster: provide, observe, plan, act.
 
 use etcd_api::EtcdCluster;
-use windvane::prelude::*;
+use windvane::{prelude::*, tracing::info};
 use windvane_stateful::{agent::Flags, inventory::Inventory, pods, volume};
 
 use crate::{
@@ -12,7 +12,8 @@ use crate::{
     objects::{Objects, seat_of},
     observe::{Holdings, observe},
     plan::{self, Awaited, Step, Wish},
-    report::{Reporter, explain},
+    report::{Reporter, stuck_reason},
+    rollout::Rollout,
     security,
     source::Source,
 };
@@ -69,10 +70,19 @@ impl Reconciler for Clusters {
             cx.apply(service).await?;
         }
 
-        let seen = &observe(cx, objects, held, &identities, &heritage).await?;
-        let reporter = Reporter { cx, objects, held, seen };
+        let rollout = &Rollout::check(cx, objects, held, &heritage).await;
+        let seen = &observe(cx, objects, held, &identities, &heritage, rollout).await?;
+        if let Some(source) = source.as_ref().filter(|_| cx.status(|status| status.epoch == 0)) {
+            source.check_is_origin(&seen.view)?;
+        }
+        let reporter = Reporter { cx, objects, held, seen, rollout };
         reporter.status(heritage.is_inherited);
         let has_formed = cx.status(|status| status.epoch > 0);
+        if is_new && has_formed && heritage.is_inherited && spec.restore.is_some() {
+            let note = "the retained PVCs were restored from this snapshot earlier, and keep the data that they have \
+                        now; delete the EtcdCluster and its PVCs to restore again";
+            cx.warning("RestoreSkipped", note);
+        }
         if seen.view.roster.is_none() && seen.view.epoch > 0 && spec.recover_lost_quorum {
             source = Source::last_backup(cx, &heritage.cluster_uid).await?;
         }
@@ -83,6 +93,7 @@ impl Reconciler for Clusters {
         let wish = Wish {
             replicas: spec.replicas,
             inherits: heritage.is_inherited,
+            has_formed,
             recovers: spec.recover_lost_quorum,
             snapshot: source.as_ref().map(Source::id),
         };
@@ -93,7 +104,7 @@ impl Reconciler for Clusters {
             volume::mark_initialized(&mut pvc, held.claims.get(&seat), has_formed);
             pvc
         };
-        let pod = |seat| objects.pod(seat, &heritage, held.claims.get(&seat));
+        let pod = |seat| rollout.pod(seat);
         let seated = held.provide(cx, plan::seats(&wish, &seen.view), Some(&spec.storage), claim, pod).await;
         let budget = cx.apply(objects.budget(cx.status(|status| status.replicas))).await.map(drop);
         let mut recorded = Ok(());
@@ -113,6 +124,9 @@ impl Reconciler for Clusters {
             }
         }
         let (event, message) = reporter.describe(&step);
+        if step.is_change() {
+            info!(?step, desired = ?wish, observed = ?seen.view, "{message}");
+        }
         let taken = Actor { cx, objects, held, seen, source: source.as_ref() }.take(&step).await;
         match taken {
             Ok(()) => event.into_iter().for_each(|reason| cx.event(reason, &message)),
@@ -125,13 +139,17 @@ impl Reconciler for Clusters {
             return Ok(Next::poll(error, NOW_AND_THEN / 4));
         }
 
+        if step == Step::Done {
+            rollout.desired.record_as_good(cx, cluster).await?;
+        }
+
         let changes = held.pods.values().map(pods::PodReading::readiness_since);
         let is_busy = changes.max().is_none_or(|last| cx.now().duration_since(last).unsigned_abs() < BUSY);
         Ok(match step {
             Step::Done => Next::After(NOW_AND_THEN),
-            Step::Defragment(_) if seen.view.alarms.is_empty() && cluster.is_ready() => Next::After(SOON),
+            Step::Defragment(_) if seen.view.takes_writes() && cluster.is_ready() => Next::After(SOON),
             Step::Stuck(impasse) => {
-                return Err(Error::stuck(message, NOW_AND_THEN / 2).with_reason(explain(impasse).0));
+                return Err(Error::stuck(message, NOW_AND_THEN / 2).with_reason(stuck_reason(impasse)));
             }
             Step::Wait(Awaited::ToCatchUp(_)) => Next::poll(message, SOON / 2),
             Step::Wait(Awaited::ToStart(_)) if is_busy => Next::poll(message, SOON / 2),

@@ -9,18 +9,20 @@ use windvane::{kube::core::ObjectMeta, prelude::*, serde_json::json};
 use windvane_stateful::{
     agent::Flags,
     members::{self, Labels},
-    pods,
+    pods, volume,
 };
 
 use crate::{
     agent::protocol::{CLIENT_PORT, DATA_FOLDER, PEER_PORT, PROBE_PORT, TLS_FOLDER},
-    heritage::Heritage,
+    log_limits::{DEFAULT_MAX_REQUEST, LogLimits},
+    member_settings::MemberSettings,
     plan::Seat,
 };
 
 const SEAT_LABEL: &str = "etcd.windvane.dev/seat";
 /// The most that etcd recommends.
 const MAX_QUOTA: u64 = 8 << 30;
+const CATCH_UP_FLAG: &str = "snapshot-catchup-entries";
 
 pub struct Objects<'a> {
     pub cluster: &'a EtcdCluster,
@@ -70,26 +72,16 @@ impl Objects<'_> {
         PersistentVolumeClaim { metadata, spec: None, status: None }
     }
 
-    pub fn pod(&self, seat: Seat, heritage: &Heritage, claim: Option<&PersistentVolumeClaim>) -> Result<Pod> {
-        let (spec, name, host) = (&self.cluster.spec, self.member(seat), self.member_host(seat));
-        let size = heritage.storage.usable(claim);
-        // The rest is for the log, and for the copy that defragmenting or restoring makes.
-        let mut settings = BTreeMap::from([
-            ("quota-backend-bytes", (size / 4).min(MAX_QUOTA).to_string()),
-            ("auto-compaction-retention", "1h".to_owned()),
-        ]);
-        settings.extend(
-            spec.settings
-                .iter()
-                .flatten()
-                .map(|(flag, value)| (&**flag, pods::text(value).trim().to_owned())),
-        );
-        let settings = Vec::from_iter(settings.iter().map(|(flag, value)| format!("--{flag}={value}")));
+    /// `size` is that of the member's volume, in bytes.
+    pub fn pod(&self, seat: Seat, spec: &MemberSettings, size: u64) -> Result<Pod> {
+        let name = self.member(seat);
+        let host = self.member_host(seat);
+        let settings = etcd_flags(spec, size);
         let args = Vec::from_iter(
             ["member", &name, &host, "--"].into_iter().chain(settings.iter().map(String::as_str)),
         );
 
-        let etcd = Process::new("etcd", &self.image(heritage))
+        let etcd = Process::new("etcd", &spec.image)
             .port("client", CLIENT_PORT)
             .port("peer", PEER_PORT)
             .requests("100m", "256Mi")
@@ -105,29 +97,47 @@ impl Objects<'_> {
         });
         let mut pod = flags.users.pod(workload, &name, &spec.pods.clone().unwrap_or_default());
         pod.labels_mut().insert(SEAT_LABEL.into(), seat.to_string());
-        pods::stamp(&mut pod, self.digest(heritage, claim));
+        pods::stamp(&mut pod, Self::digest(spec, size));
         Ok(pod)
     }
 
-    pub fn is_outdated(&self, pod: &Pod, heritage: &Heritage, claim: Option<&PersistentVolumeClaim>) -> bool {
-        pods::is_outdated(pod, &self.digest(heritage, claim))
-    }
-
-    fn digest(&self, heritage: &Heritage, claim: Option<&PersistentVolumeClaim>) -> String {
-        let spec = &self.cluster.spec;
+    /// Covers only what the user has chosen, so that upgrading the operator restarts no member.
+    pub fn digest(spec: &MemberSettings, size: u64) -> String {
         let has_quota = spec.settings.iter().any(|settings| settings.contains_key("quota-backend-bytes"));
-        let size = (!has_quota).then(|| heritage.storage.usable(claim).min(4 * MAX_QUOTA));
+        let size = (!has_quota).then(|| size.min(4 * MAX_QUOTA));
         pods::digest(json!({
-            "image": self.image(heritage), "agentImage": spec.agent_image, "size": size,
+            "image": spec.image, "agentImage": spec.agent_image, "size": size,
             "resources": spec.resources, "settings": spec.settings, "pods": spec.pods,
         }))
-    }
-
-    fn image(&self, heritage: &Heritage) -> String {
-        self.cluster.spec.image.clone().unwrap_or_else(|| heritage.version.image())
     }
 
     fn workload(&self) -> Workload {
         Workload::new(self.cluster, "")
     }
+}
+
+/// Whether the pod was created with [`LogLimits`], which release 0.1.0 did not set.
+pub fn has_log_limits(pod: &Pod) -> bool {
+    let containers = pod.spec.iter().flat_map(|spec| &spec.containers);
+    containers.flat_map(|container| container.args.iter().flatten()).any(|arg| arg.contains(CATCH_UP_FLAG))
+}
+
+/// The user's `settings`, and defaults that fit a volume of `size` bytes.
+fn etcd_flags(spec: &MemberSettings, size: u64) -> Vec<String> {
+    let chosen = spec.settings.iter().flatten();
+    let chosen =
+        BTreeMap::from_iter(chosen.map(|(flag, value)| (&**flag, pods::text(value).trim().to_owned())));
+    let max_request = chosen.get("max-request-bytes").and_then(|bytes| bytes.parse().ok());
+    let memory_limit = spec.resources.as_ref().and_then(|resources| resources.limits.as_ref()?.get("memory"));
+    let memory_limit = memory_limit.and_then(|limit| volume::bytes(&limit.0));
+    let limits = LogLimits::new(size, memory_limit, max_request.unwrap_or(DEFAULT_MAX_REQUEST));
+    let mut flags = BTreeMap::from([
+        // The rest of the volume is for the WAL, and for the copy that defragmenting or restoring makes.
+        ("quota-backend-bytes", (size / 4).min(MAX_QUOTA).to_string()),
+        ("auto-compaction-retention", "1h".to_owned()),
+        ("snapshot-count", limits.snapshot_count.to_string()),
+        (CATCH_UP_FLAG, limits.catch_up_entries.to_string()),
+    ]);
+    flags.extend(chosen);
+    flags.iter().map(|(flag, value)| format!("--{flag}={value}")).collect()
 }

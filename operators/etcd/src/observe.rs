@@ -12,6 +12,7 @@ use windvane_stateful::{
     agent::{Caller, within},
     members,
     pods::PodReading,
+    program,
 };
 
 use crate::{
@@ -19,8 +20,10 @@ use crate::{
     client::{self, Client},
     cluster::Cx,
     heritage::Heritage,
-    objects::Objects,
+    objects::{Objects, has_log_limits},
     plan::{self, Data, Member, Place, Seat, View, Vitals, Volume},
+    pod_health,
+    rollout::Rollout,
     security::Identities,
     version::Version,
 };
@@ -28,6 +31,8 @@ use crate::{
 /// For each question. A member that is slower counts as silent, which never makes a step less safe.
 const PATIENCE: Duration = Duration::from_secs(2);
 const MAX_SEATS: Seat = 9;
+/// Both kinds of alarm for each member, with as many again for members that have been removed.
+const MAX_ALARMS: usize = 4 * MAX_SEATS as usize;
 
 /// A cluster's pods and claims.
 pub type Holdings = members::Holdings<Seat>;
@@ -53,20 +58,35 @@ struct Answers {
     members: Option<Vec<client::Member>>,
 }
 
-fn place(held: &Holdings, seat: Seat, objects: &Objects, heritage: &Heritage, now: Timestamp) -> Place {
+fn place(
+    held: &Holdings,
+    seat: Seat,
+    objects: &Objects,
+    heritage: &Heritage,
+    rollout: &Rollout,
+    now: Timestamp,
+) -> Place {
     let claim = held.claims.get(&seat);
     let volume = claim.map_or(Volume::Absent, |claim| Volume::of(claim, &heritage.storage));
     // After an outage of all, the last to come back has as long as if it alone had gone.
     let ready = held.pods.values().filter(|pod| pod.is_ready()).map(Pod::readiness_since).min();
     let patience = objects.cluster.spec.replace_after_seconds;
+    let first_alike = held.pods.keys().find(|other| rollout.have_same_settings(seat, **other));
     let pod = held.pods.get(&seat).map(|pod| plan::Pod {
-        is_outdated: objects.is_outdated(pod, heritage, claim),
+        is_outdated: !rollout.has_desired_settings(seat) && !rollout.is_refused(seat),
+        is_refused: rollout.is_refused(seat),
+        settings: first_alike.copied().unwrap_or(seat).into(),
+        has_last_good_settings: rollout.has_last_good_settings(seat),
+        lacks_log_limits: !has_log_limits(pod),
         is_ready: pod.is_ready(),
         is_running: pod.is_running(),
         is_unschedulable: pod.is_unschedulable(),
         is_ending: pod.is_deleted(),
         has_finished: pod.has_finished(),
         is_overdue: pod.is_overdue(ready.unwrap_or(now), now, patience),
+        is_long_unready: pod.is_overdue(Timestamp::MIN, now, patience),
+        is_node_lost: pod_health::is_node_lost(pod, now),
+        fault: pod_health::fault(pod, now),
     });
     Place { volume, pod, ..Place::default() }
 }
@@ -77,6 +97,7 @@ pub async fn observe(
     held: &Holdings,
     identities: &Identities,
     heritage: &Heritage,
+    rollout: &Rollout<'_>,
 ) -> Result<Observation> {
     // By address, since DNS lags. Whoever has taken the address over lacks the certificate, or the name.
     let mut lines = BTreeMap::new();
@@ -92,7 +113,8 @@ pub async fn observe(
     let epochs = answers.values().filter_map(|answers| Some(answers.report.as_ref()?.epoch));
     let mut view = View { epoch: epochs.fold(cx.status(|status| status.epoch), u32::max), ..View::default() };
     let seats = held.pods.keys().chain(held.claims.keys());
-    view.places = seats.map(|seat| (*seat, place(held, *seat, objects, heritage, cx.now()))).collect();
+    view.places =
+        seats.map(|seat| (*seat, place(held, *seat, objects, heritage, rollout, cx.now()))).collect();
     let mut oldest = None;
     for (seat, Answers { report, status, members }) in answers {
         let is_current = report.as_ref().is_some_and(|report| report.epoch == view.epoch);
@@ -110,9 +132,11 @@ pub async fn observe(
         });
         if let Some(members) = members.filter(|_| view.roster.is_none()) {
             view.roster = Some(roster(objects, members)?);
-            if status.errors.iter().any(|error| error.contains("alarm:")) {
-                view.alarms = within(PATIENCE, lines[&seat].etcd.alarms()).await?;
-            }
+            // Listing the alarms goes through the log, so it also shows that a write can be committed.
+            let alarms = patiently(lines[&seat].etcd.alarms()).await;
+            view.commits = alarms.is_some();
+            view.alarms = alarms.unwrap_or_default();
+            view.alarms.truncate(MAX_ALARMS);
         }
     }
     if let Some(leader) = view.leader() {
@@ -126,10 +150,10 @@ pub async fn observe(
                 .for_each(|vitals| vitals.is_in_sync = follows);
         }
     }
-    // It costs more to ask, and matters only once some data is gone.
+    // It costs more to ask, and matters only if some data is gone or the cluster has yet to form.
     let is_short = view.places.values().any(Place::is_gone)
         || view.places.len() < usize::from(cx.status(|status| status.replicas));
-    if view.roster.is_none() && is_short {
+    if view.roster.is_none() && (is_short || cx.status(|status| status.epoch == 0)) {
         let survivors = view.places.iter_mut().filter(|(_, place)| place.data() == Some(Data::Present));
         join_all(survivors.map(|(seat, place)| lines[seat].ask_survivor(objects, *seat, place))).await;
     }
@@ -148,7 +172,7 @@ impl Line {
 
     async fn report(&self, name: &str, query: &str) -> Option<plan::Report> {
         let report: plan::Report = patiently(self.agent.get(AGENT_PORT, &format!("{REPORT}{query}"))).await?;
-        Some(report).filter(|report| report.name == name)
+        Some(report.bounded()).filter(|report| report.name == name)
     }
 
     /// Whether a learner applies what is committed now. etcd's own test for a promotion, that it has
@@ -202,7 +226,7 @@ fn roster(objects: &Objects, members: Vec<client::Member>) -> Result<BTreeMap<Se
             let why = format!(
                 "member {:x} at {} was added by hand: remove it",
                 member.id,
-                member.peer_urls.join(",")
+                program::shortened(&member.peer_urls.join(","))
             );
             Error::failed(why).with_reason("ForeignMember")
         })?;

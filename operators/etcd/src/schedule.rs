@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use etcd_api::{BackupPhase, EtcdBackup, EtcdBackupSchedule, EtcdBackupSpec};
 use serde::{Deserialize, Serialize};
-use windvane::{jiff::Timestamp, k8s_openapi::apimachinery::pkg::apis::meta::v1::Time, prelude::*};
+use windvane::{
+    jiff::Timestamp, k8s_openapi::apimachinery::pkg::apis::meta::v1::Time, prelude::*, tracing::info,
+};
 use windvane_stateful::{
     annotations,
     schedule::{self, Times},
@@ -85,6 +87,9 @@ impl Reconciler for Schedules {
         let mut surplus =
             by_cluster.into_values().flat_map(|backups| schedule::expired(backups, spec.keep.into()));
         if let Some(backup) = surplus.next().filter(|_| expiring.is_none()) {
+            let succeeded = in_phase(BackupPhase::Succeeded).map(|(time, backup)| (backup.name_any(), time));
+            let succeeded = Vec::from_iter(succeeded);
+            info!(keep = spec.keep, ?succeeded, "expiring EtcdBackup {}", backup.name_any());
             expire(cx, backup).await?;
         }
         let spent = backups.iter().filter(|backup| phase_of(backup) == BackupPhase::Expired);

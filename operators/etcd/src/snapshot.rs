@@ -7,7 +7,7 @@ use ring::digest::{Context, SHA256, SHA256_OUTPUT_LEN};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use windvane::{
     Error, Result,
-    futures::{Stream, TryStreamExt},
+    futures::{Stream, TryStreamExt, stream},
 };
 
 /// A database is a whole number of these, by which etcd tells that a hash follows.
@@ -44,15 +44,52 @@ pub async fn copy(
     }
 }
 
+/// Passes a snapshot on, and ends with an [invalid](Error::invalid) error unless its last bytes are the hash `sha256`.
+/// [`copy`] checks the content against those bytes.
+pub fn expect<S: Stream<Item = Result<Bytes>>>(
+    from: S,
+    sha256: Option<&str>,
+) -> impl Stream<Item = Result<Bytes>> + use<S> {
+    let start = (Box::pin(from), Vec::new(), sha256.map(str::to_owned));
+    stream::try_unfold(start, |(mut from, mut tail, expected)| async move {
+        if let Some(chunk) = from.try_next().await? {
+            tail.extend_from_slice(&chunk[chunk.len().saturating_sub(SHA256_OUTPUT_LEN)..]);
+            tail.drain(..tail.len().saturating_sub(SHA256_OUTPUT_LEN));
+            return Ok(Some((chunk, (from, tail, expected))));
+        }
+        let found = hex::encode(tail);
+        match expected.filter(|expected| *expected != found) {
+            Some(expected) => Err(Error::invalid(format_args!(
+                "it has been replaced or cut short: it ends in the SHA-256 {found}, but {expected} was recorded"
+            ))),
+            None => Ok(None),
+        }
+    })
+}
+
 #[cfg(test)]
 mod tests {
-    use windvane::futures::stream;
-
     use super::*;
 
     async fn check(file: &[u8], chunk: usize) -> Result<Verified> {
         let chunks = file.chunks(chunk).map(|chunk| Ok(Bytes::copy_from_slice(chunk)));
         copy(stream::iter(chunks), &mut tokio::io::sink()).await
+    }
+
+    #[tokio::test]
+    async fn a_sound_snapshot_is_refused_unless_it_has_the_recorded_hash() {
+        let snapshot_of = |byte| {
+            let database = [byte; 512];
+            [&database, ring::digest::digest(&SHA256, &database).as_ref()].concat()
+        };
+        let recorded = check(&snapshot_of(1), 512).await.unwrap().sha256;
+        for chunk in [1, 31, 530, 5000] {
+            for (file, is_recorded) in [(snapshot_of(1), true), (snapshot_of(2), false)] {
+                let chunks = stream::iter(file.chunks(chunk).map(|chunk| Ok(Bytes::copy_from_slice(chunk))));
+                let result = copy(expect(chunks, Some(&recorded)), &mut tokio::io::sink()).await;
+                assert_eq!(result.err().map(|error| error.is_invalid()), (!is_recorded).then_some(true));
+            }
+        }
     }
 
     #[tokio::test]

@@ -43,8 +43,16 @@ impl Disk {
         self.0.join("etcd")
     }
 
+    pub fn wal(&self) -> PathBuf {
+        self.data().join("member/wal")
+    }
+
+    pub fn snapshots(&self) -> PathBuf {
+        self.data().join("member/snap")
+    }
+
     pub fn database(&self) -> PathBuf {
-        self.data().join("member/snap/db")
+        self.snapshots().join("db")
     }
 
     pub fn staged(&self) -> PathBuf {
@@ -55,11 +63,24 @@ impl Disk {
         self.0.join("next")
     }
 
-    /// etcd makes its log whole and then renames it, and from then on ignores how it was told to begin.
-    pub fn has_log(&self) -> io::Result<bool> {
-        let Some(files) = if_present(fs::read_dir(self.data().join("member/wal")))? else { return Ok(false) };
-        let files = files.collect::<io::Result<Vec<_>>>()?;
-        Ok(files.iter().any(|file| file.path().extension().is_some_and(|kind| kind == "wal")))
+    /// How many more bytes the member's user may write.
+    pub fn free_bytes(&self) -> io::Result<u64> {
+        let volume = rustix::fs::statvfs(&self.0)?;
+        Ok(volume.f_bavail.saturating_mul(volume.f_frsize))
+    }
+
+    /// Deletes the partial copies of a database that an interrupted restore or defragmentation has left. Each can
+    /// take a quarter of the volume. etcd must not be running, and no restore may be pending.
+    pub fn remove_leftovers(&self) -> io::Result<()> {
+        files::remove_folder(self.next())?;
+        if_present(fs::remove_file(self.staged()))?;
+        for entry in if_present(fs::read_dir(self.snapshots()))?.into_iter().flatten() {
+            let entry = entry?;
+            if entry.file_name().to_string_lossy().starts_with("db.tmp.") {
+                fs::remove_file(entry.path())?;
+            }
+        }
+        Ok(())
     }
 
     pub fn read(&self) -> io::Result<Record> {
@@ -110,12 +131,11 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let disk = Disk(folder.path().into());
         fs::create_dir_all(disk.data().join("member/wal")).unwrap();
-        assert!(!disk.has_log().unwrap());
         fs::create_dir_all(disk.next().join("member/wal")).unwrap();
         fs::write(disk.next().join("member/wal/0-0.wal"), "").unwrap();
         for _ in 0..2 {
             disk.swap().unwrap();
-            assert!(disk.has_log().unwrap());
+            assert!(disk.wal().join("0-0.wal").exists());
         }
     }
 }

@@ -15,7 +15,7 @@ use windvane_stateful::{
     agent::Caller,
     certificates::Identity,
     object_store::{self, ObjectStoreExt, buffered::BufWriter},
-    store,
+    program, store,
 };
 
 use super::protocol::{AGENT_PORT, ATTEMPT_FOLDER, CLIENT_PORT, PEER, STAGE, TLS_FOLDER};
@@ -35,9 +35,14 @@ pub async fn back_up(host: &str, file: &str) -> Result<Snapshot> {
         Client::new(&Identity::from_folder(TLS_FOLDER, "")?, &format!("{host}:{CLIENT_PORT}"), host)?;
     // A member that is cut off would give a snapshot too, and an old one.
     let taken_at = Time(Timestamp::now());
+    let member_id = client.status().await?.header.member_id;
     client.members().await?;
     let status = client.status().await?;
     let chunks = client.snapshot().await?.map_ok(|chunk| chunk.blob).map_err(refusal);
+    // After a lost connection the Service may lead to another member, which has not shown that it is up to date.
+    if [status.header.member_id, client.status().await?.header.member_id] != [member_id; 2] {
+        return Err(Error::failed("the connection has moved to another member"));
+    }
     let sent = match snapshot::copy(chunks, &mut upload).await {
         Ok(sent) => sent,
         Err(error) => {
@@ -46,11 +51,9 @@ pub async fn back_up(host: &str, file: &str) -> Result<Snapshot> {
         }
     };
     upload.shutdown().await?;
-    let Verified { bytes, sha256 } = verify(file).await.map_err(Error::failed)?;
-    if sha256 != sent.sha256 {
-        return Err(Error::failed("the store gives back another file than it was sent"));
-    }
-    Ok(Snapshot { taken_at, revision: status.header.revision, version: status.version, bytes, sha256 })
+    let Verified { bytes, sha256 } = verify(file, Some(&sent.sha256)).await.map_err(Error::failed)?;
+    let version = program::shortened(&status.version);
+    Ok(Snapshot { taken_at, revision: status.header.revision, version, bytes, sha256 })
 }
 
 /// A backup tool may restore this pod after the original has finished, and the pod then runs again. Only a retry within
@@ -67,15 +70,18 @@ async fn refuse_to_overwrite(file: &str) -> Result<()> {
     }
 }
 
-pub async fn verify(file: &str) -> Result<Verified> {
-    let read = async { snapshot::copy(download(file).await?, &mut sink()).await };
+/// Checks that the file is a sound snapshot and, given a `sha256`, that it is that very snapshot.
+pub async fn verify(file: &str, sha256: Option<&str>) -> Result<Verified> {
+    let read = async { snapshot::copy(snapshot::expect(download(file).await?, sha256), &mut sink()).await };
     read.await.map_err(|error| error.context(format_args!("the snapshot {file}")))
 }
 
 /// To a member's agent, which stages it under `id`.
-pub async fn deliver(file: &str, host: &str, id: &str) -> Result<()> {
-    verify(file).await?;
-    let body = download(file).await?.map_err(Box::<dyn std::error::Error + Send + Sync>::from);
+pub async fn deliver(file: &str, sha256: Option<&str>, host: &str, id: &str) -> Result<()> {
+    let verified = verify(file, sha256).await?;
+    // The file may be replaced between the two downloads. The upload then breaks off, and the agent stages nothing.
+    let body = snapshot::expect(download(file).await?, Some(&verified.sha256));
+    let body = body.map_err(Box::<dyn std::error::Error + Send + Sync>::from);
     let agent = Caller::new(&Identity::from_folder(TLS_FOLDER, PEER)?, host, None)?;
     agent.post(AGENT_PORT, &format!("{STAGE}{id}"), reqwest::Body::wrap_stream(body)).await
 }

@@ -66,6 +66,8 @@ impl Options {
     ) -> Result<Option<Failure>> {
         let mut command = program::command("etcd");
         command.arg("--data-dir").arg(data).args(self.flags()).args(begin).args(&self.settings);
+        // The agent deletes old WAL segments, and the last value of a flag is the one that counts.
+        command.arg("--max-wals=0");
         let mut child = program::spawn(command.stderr(Stdio::piped()))?;
         let (id, log) = (child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)), child.stderr.take());
 
@@ -94,6 +96,11 @@ impl Options {
         }
         let status = child.wait().await?;
         Ok((!is_stopping).then(|| Failure::new(status, cause, first.flatten())))
+    }
+
+    /// How many WAL segments to keep though etcd has released them: the user's `max-wals`, or else the fewest.
+    pub fn max_wals(&self) -> usize {
+        self.settings.iter().find_map(|flag| flag.strip_prefix("--max-wals=")?.parse().ok()).unwrap_or(1)
     }
 
     /// The flags by which this member alone is a cluster, with ids that none has had before.

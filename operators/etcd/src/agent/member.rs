@@ -8,14 +8,19 @@ use std::{
 use etcd_api::Origin;
 use parking_lot::Mutex;
 use tokio::{sync::watch, time::sleep};
-use windvane::{Error, Result};
+use windvane::{
+    Error, Result,
+    tracing::{info, warn},
+};
 use windvane_stateful::files;
 
 use super::{
     Options,
+    decide::{self, Action, SURELY_DAMAGED, VolumeState},
     disk::{self, Disk, Record},
     etcd::Failure,
-    protocol::{Data, Order, PEER, Report, TLS_FOLDER, Task},
+    protocol::{Order, PEER, Report, TLS_FOLDER, Task},
+    wal,
 };
 
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
@@ -24,6 +29,9 @@ const LAST_PAUSE: Duration = Duration::from_secs(10);
 const SETTLED: Duration = Duration::from_secs(5);
 /// And one that has run for this long has shown that its data could be read.
 const PROVEN: Duration = Duration::from_secs(3600);
+/// How often the WAL is looked at while etcd runs. A fast disk writes about one segment in this time.
+const WAL_INTERVAL: Duration = Duration::from_millis(200);
+const EXISTING_CLUSTER: &str = "--initial-cluster-state=existing";
 
 pub struct Member {
     options: Options,
@@ -43,11 +51,9 @@ struct State {
     damage: u32,
     running_since: Option<Instant>,
     paused_until: Option<Instant>,
+    has_task_failed: bool,
     is_ending: bool,
 }
-
-/// Once is not enough to give data up on.
-const SURELY_DAMAGED: u32 = 2;
 
 impl Member {
     pub fn open(options: Options, disk: Disk) -> Result<Self> {
@@ -65,7 +71,10 @@ impl Member {
 
     pub fn report(&self) -> Result<Report> {
         let state = &mut *self.state.lock();
-        let (data, Record { epoch, origin, staged, .. }) = (self.data(state)?, state.record.clone());
+        // A full volume must not keep the agent from reporting just that.
+        let _ = self.close_begun_order(state);
+        let data = decide::data(&self.volume(state)?);
+        let Record { epoch, origin, staged, .. } = state.record.clone();
         let trouble = state.trouble.clone().filter(|_| !state.is_settled());
         let uptime = state.running_since.map_or(0, |since| since.elapsed().as_secs());
         Ok(Report {
@@ -78,6 +87,7 @@ impl Member {
             trouble,
             uptime,
             revision: None,
+            free_bytes: self.disk.free_bytes().ok(),
         })
     }
 
@@ -88,13 +98,8 @@ impl Member {
 
     pub fn take(&self, Order { nonce, epoch, task }: Order) -> Result<()> {
         let state = &mut *self.state.lock();
-        let data = self.data(state)?;
-        let is_possible = match task {
-            Task::Found | Task::Join { .. } => data == Data::Empty,
-            Task::Restore { .. } => data.is_gone() && state.record.staged.is_some(),
-            Task::Rebuild => data == Data::Present,
-        };
-        if nonce != state.nonce || !is_possible {
+        let volume = self.volume(state)?;
+        if nonce != state.nonce || !decide::accepts(&volume, &task) {
             return Err(Error::failed("the member has changed since the order was decided on"));
         }
         if state.paused_until.is_some_and(|end| Instant::now() < end) {
@@ -103,12 +108,17 @@ impl Member {
                 state.trouble.as_deref().unwrap_or_default()
             )));
         }
-        eprintln!("ordered, for epoch {epoch}: {task:?}");
+        info!(?task, epoch, ?volume, "accepting an order");
         self.record(state, |record| {
-            (record.earlier_epoch, record.epoch, record.origin, record.task) =
-                (record.epoch, epoch, None, Some(task));
+            record.staged.take_if(|_| !matches!(task, Task::Restore { .. }));
+            record.earlier_epoch = record.epoch;
+            record.epoch = epoch;
+            record.origin = None;
+            record.task = Some(task);
         })?;
-        (state.nonce, state.damage) = (fastrand::u32(..), 0);
+        state.nonce = fastrand::u32(..);
+        state.damage = 0;
+        state.has_task_failed = false;
         self.calls.send_replace(());
         Ok(())
     }
@@ -116,7 +126,7 @@ impl Member {
     /// Says which snapshot is staged, if this member has room for one.
     pub fn stage(&self, id: Option<String>) -> Result<()> {
         let state = &mut *self.state.lock();
-        if !self.data(state)?.is_gone() {
+        if !decide::data(&self.volume(state)?).is_gone() {
             return Err(Error::failed("the member has data"));
         }
         state.nonce = fastrand::u32(..);
@@ -146,52 +156,83 @@ impl Member {
         }
     }
 
+    /// Carries out the next action. `called` interrupts etcd, or the wait for an order.
     async fn step(&self, called: impl Future<Output = ()>) -> Result<Option<Failure>> {
-        let (data, record) = {
-            let state = &mut *self.state.lock();
-            (self.data(state)?, state.record.clone())
-        };
-        let begin = match &record.task {
-            Some(Task::Restore { from }) => {
-                let restored = self.restore(&record, Some(from)).await;
-                let state = &mut *self.state.lock();
-                if restored.is_err() && !state.record.is_restored {
-                    // Nothing is changed yet, and the operator may have another snapshot by now.
-                    self.record(state, |it| (it.epoch, it.task, it.staged) = (it.earlier_epoch, None, None))?;
-                }
-                return restored.map(|()| None);
+        let volume = self.volume(&self.state.lock())?;
+        let action = decide::next(&volume);
+        info!(?action, ?volume, "decided what to do with the volume");
+        match action {
+            Action::Start => {
+                // Should the WAL vanish just now, these flags name no peer to join, so etcd does not start.
+                let [alone, _token] = self.options.alone();
+                return self.serve(&[alone, EXISTING_CLUSTER.into()], called).await;
             }
-            Some(Task::Rebuild) => return self.restore(&record, None).await.map(|()| None),
-            Some(Task::Found) => self.options.alone().into(),
-            Some(Task::Join { cluster }) => {
-                vec![format!("--initial-cluster={cluster}"), "--initial-cluster-state=existing".into()]
+            Action::Bootstrap => {
+                files::remove_folder(self.disk.data())?;
+                return self.serve(&self.options.alone(), called).await;
             }
-            None if data.is_gone() => {
-                called.await;
-                return Ok(None);
+            Action::Join(cluster) => {
+                self.state.lock().has_task_failed = true;
+                files::remove_folder(self.disk.data())?;
+                return self
+                    .serve(&[format!("--initial-cluster={cluster}"), EXISTING_CLUSTER.into()], called)
+                    .await;
             }
-            // Should the log vanish just now, this names no peer to join, so etcd does not start.
-            None => vec![self.options.alone()[0].clone(), "--initial-cluster-state=existing".into()],
-        };
-        if data == Data::Arriving {
-            files::remove_folder(self.disk.data())?;
+            Action::AwaitOrder => called.await,
+            Action::CloseOrder => self.close_begun_order(&mut self.state.lock())?,
+            Action::AbandonJoin => {
+                files::remove_folder(self.disk.data())?;
+                self.record(&mut self.state.lock(), |record| record.task = None)?;
+            }
+            Action::RestoreSnapshot(name) => {
+                self.restore(Some(name)).await.inspect_err(|_| self.state.lock().has_task_failed = true)?;
+            }
+            Action::RestoreOwnData => self.restore(None).await?,
+            Action::AbandonRestore => {
+                self.disk.remove_leftovers()?;
+                self.record(&mut self.state.lock(), |record| {
+                    *record = Record { epoch: record.earlier_epoch, ..Record::default() };
+                })?;
+            }
+            Action::ReplaceData => {
+                self.disk.swap()?;
+                self.record(&mut self.state.lock(), |record| {
+                    record.task = None;
+                    record.is_restored = false;
+                    record.staged = None;
+                })?;
+            }
         }
+        Ok(None)
+    }
+
+    /// Runs etcd with the flags `begin`, and looks after its WAL meanwhile.
+    async fn serve(&self, begin: &[String], called: impl Future<Output = ()>) -> Result<Option<Failure>> {
+        self.disk.remove_leftovers()?;
         self.state.lock().running_since = Some(Instant::now());
         let stop = async {
             tokio::select! {
                 () = called => {}
                 () = authorities_change() => {}
+                () = self.tend_wal() => {}
             }
         };
-        let ending = self.options.serve(&self.disk.data(), &begin, stop).await;
+        self.options.serve(&self.disk.data(), begin, stop).await
+    }
 
-        let state = &mut *self.state.lock();
-        if self.data(state)? == Data::Arriving && matches!(state.record.task, Some(Task::Join { .. })) {
-            // The members may have changed since. The operator will say how they are now.
-            files::remove_folder(self.disk.data())?;
-            self.record(state, |record| record.task = None)?;
+    /// Never returns. It is dropped before etcd is asked to stop.
+    async fn tend_wal(&self) {
+        let mut last_error = None;
+        loop {
+            sleep(WAL_INTERVAL).await;
+            let purged = wal::purge(&self.disk, self.options.max_wals()).map_err(Error::from);
+            let closed = self.close_begun_order(&mut self.state.lock());
+            let error = purged.and(closed).err().map(|error| error.to_string());
+            if error.is_some() && error != last_error {
+                warn!(error, "cannot look after the WAL");
+            }
+            last_error = error;
         }
-        ending
     }
 
     /// Returns how long to pause.
@@ -204,7 +245,7 @@ impl Member {
             state.damage = 0;
         }
         let Failure { cause, is_damage } = failure?;
-        eprintln!("etcd does not run: {cause}");
+        warn!(cause, is_damage, "etcd does not run");
         let pause = FIRST_PAUSE.saturating_mul(2u32.saturating_pow(state.failures)).min(LAST_PAUSE);
         state.damage = if is_damage { state.damage + 1 } else { 0 };
         (state.failures, state.trouble) = (state.failures + 1, Some(cause));
@@ -212,39 +253,44 @@ impl Member {
         Some(pause)
     }
 
-    /// From the staged snapshot, which is called `snapshot`, or else from the member's own database.
-    /// The old data goes only once the new is whole.
-    async fn restore(&self, record: &Record, snapshot: Option<&String>) -> Result<()> {
-        if !record.is_restored {
-            let file = if snapshot.is_some() { self.disk.staged() } else { self.disk.database() };
-            let next = self.disk.next();
-            files::remove_folder(&next)?;
-            let (revision, resumed_revision) = self.options.restore(&file, snapshot.is_some(), &next).await?;
-            disk::sync_tree(&next)?;
-            let from = snapshot.unwrap_or(&self.options.name).clone();
-            let origin = Some(Origin { from, revision, resumed_revision });
-            self.record(&mut self.state.lock(), |record| {
-                (record.origin, record.is_restored) = (origin, true)
-            })?;
-        }
-        self.disk.swap()?;
+    /// Builds a new data directory from the staged snapshot, which is called `snapshot`, or else from the member's own
+    /// database. The old data directory is not touched.
+    async fn restore(&self, snapshot: Option<String>) -> Result<()> {
+        let file = if snapshot.is_some() { self.disk.staged() } else { self.disk.database() };
+        let next = self.disk.next();
+        files::remove_folder(&next)?;
+        let (revision, resumed_revision) = self.options.restore(&file, snapshot.is_some(), &next).await?;
+        disk::sync_tree(&next)?;
+        let from = snapshot.unwrap_or_else(|| self.options.name.clone());
         self.record(&mut self.state.lock(), |record| {
-            (record.task, record.is_restored, record.staged) = (None, false, None);
+            record.origin = Some(Origin { from, revision, resumed_revision });
+            record.is_restored = true;
         })
     }
 
-    /// Also strikes off an order to begin, once etcd has.
-    fn data(&self, state: &mut State) -> Result<Data> {
-        let has_log = self.disk.has_log()?;
-        if has_log && matches!(state.record.task, Some(Task::Found | Task::Join { .. })) {
-            self.record(state, |record| record.task = None)?;
+    /// Closes an order to bootstrap or to join, if etcd has begun it.
+    fn close_begun_order(&self, state: &mut State) -> Result<()> {
+        if state.record.task.is_none() {
+            return Ok(());
         }
-        Ok(match has_log {
-            _ if state.record.task.is_some() => Data::Arriving,
-            _ if state.damage >= SURELY_DAMAGED => Data::Damaged,
-            true => Data::Present,
-            false if self.disk.data().join("member").try_exists()? => Data::Damaged,
-            false => Data::Empty,
+        let volume = self.volume(state)?;
+        if decide::next(&volume) == Action::CloseOrder {
+            wal::sync(&self.disk)?;
+            self.record(state, |record| record.task = None)?;
+            info!(?volume, "closed the order, which etcd has begun");
+        }
+        Ok(())
+    }
+
+    fn volume(&self, state: &State) -> Result<VolumeState> {
+        Ok(VolumeState {
+            task: state.record.task.clone(),
+            has_task_failed: state.has_task_failed,
+            is_restored: state.record.is_restored,
+            has_staged_snapshot: state.record.staged.is_some(),
+            wal: wal::state(&self.disk)?,
+            has_files: self.disk.data().join("member").try_exists()?,
+            damage: state.damage,
         })
     }
 
@@ -275,6 +321,7 @@ async fn authorities_change() {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::agent::protocol::Data;
 
     fn open(folder: &std::path::Path) -> Member {
         Member::open(

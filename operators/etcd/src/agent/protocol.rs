@@ -24,6 +24,11 @@ pub const TLS_FOLDER: &str = "/tls";
 /// Before the keys of the peers' identity, in the Secret that is mounted there.
 pub const PEER: &str = "peer-";
 
+/// The longest honest text in a report is `spec.restore.file`.
+const MAX_TEXT: usize = 1024;
+/// With less, a few large writes end etcd, which has no alarm for a full volume.
+pub const MIN_FREE_BYTES: u64 = 32 << 20;
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Report {
@@ -43,6 +48,31 @@ pub struct Report {
     pub uptime: u64,
     /// Of a running etcd that has had time to replay its log. It needs no quorum to tell.
     pub revision: Option<i64>,
+    /// What is left on the volume. The agent of release 0.1.0 does not say.
+    pub free_bytes: Option<u64>,
+}
+
+impl Report {
+    /// Cuts every text to a length that a status can hold. A tenant chooses the image that the report comes from.
+    pub fn bounded(mut self) -> Self {
+        let from = self.origin.as_mut().map(|origin| &mut origin.from);
+        for text in [self.staged.as_mut(), self.trouble.as_mut(), from].into_iter().flatten() {
+            *text = text.chars().take(MAX_TEXT).collect();
+        }
+        self
+    }
+
+    /// Whether etcd has failed for lack of space, or is about to. Every release of the agent quotes etcd's error.
+    pub fn is_volume_full(&self) -> bool {
+        let has_failed = |trouble: &String| trouble.to_lowercase().contains("no space left on device");
+        self.free_bytes.is_some_and(|free| free < MIN_FREE_BYTES)
+            || self.trouble.as_ref().is_some_and(has_failed)
+    }
+
+    /// Whether etcd was last ended by SIGKILL, as by the OOM killer. Every release of the agent quotes the exit status.
+    pub fn was_killed(&self) -> bool {
+        self.trouble.as_ref().is_some_and(|trouble| trouble.contains("(SIGKILL)"))
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -79,5 +109,20 @@ pub enum Task {
 impl Data {
     pub fn is_gone(self) -> bool {
         matches!(self, Self::Empty | Self::Damaged)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use windvane::serde_json::{from_value, json, to_string};
+
+    use super::*;
+
+    #[test]
+    fn a_report_with_long_texts_is_cut() {
+        let long = "é".repeat(500_000);
+        let origin = json!({"from": long, "revision": 1, "resumedRevision": 2});
+        let report: Report = from_value(json!({"staged": long, "trouble": long, "origin": origin})).unwrap();
+        assert!(to_string(&report.bounded()).unwrap().len() < 8000);
     }
 }

@@ -1,6 +1,8 @@
 //! With no quorum in sight: beginning a cluster, or beginning it again.
 
-use super::{Awaited, Data, Impasse, Place, Seat, Seed, Step, View, Wish, quorum};
+use super::{
+    Awaited, Data, Impasse, Place, PodCause, Seat, Seed, Step, View, Volume, VolumeCause, Wish, quorum,
+};
 
 pub fn next(wish: &Wish, view: &View) -> Step {
     let find = |test: &dyn Fn(&Place) -> bool| {
@@ -23,6 +25,10 @@ pub fn next(wish: &Wish, view: &View) -> Step {
     }
     if let Some(seat) = find(&|place| place.data() == Some(Data::Arriving)) {
         return Step::Wait(Awaited::ToStart(seat));
+    }
+
+    if let Some(step) = discard_interrupted_bootstrap(wish, view) {
+        return step;
     }
 
     // A partition ends here: whoever is silent may have the freshest data, or a quorum of their own.
@@ -60,6 +66,22 @@ pub fn next(wish: &Wish, view: &View) -> Step {
         Some((seat, _)) => from_outside(wish, view, *seat).unwrap_or(Step::Wait(Awaited::Quorum)),
         None => Step::Wait(Awaited::ToStart(0)),
     }
+}
+
+/// The agent of release 0.1.0 can be left with a WAL that has no entry, on which etcd never elects a leader. A first
+/// member that knows of no voter, not even itself, and is at revision 1 has never acknowledged a write.
+fn discard_interrupted_bootstrap(wish: &Wish, view: &View) -> Option<Step> {
+    let place = view.place(0);
+    let is_alone = view.places.iter().all(|(seat, other)| *seat == 0 || other.is_gone());
+    let is_blank = place.voters.as_ref()?.is_empty() && place.report.as_ref()?.revision? <= 1;
+    if wish.has_formed || view.epoch != 1 || !is_alone || !is_blank {
+        return None;
+    }
+    Some(match place.volume {
+        Volume::Leaving if place.pod?.is_ending => Step::Wait(Awaited::ToStart(0)),
+        Volume::Leaving => Step::DeletePod(0, PodCause::VolumeDeleted),
+        _ => Step::DeleteVolume(0, VolumeCause::BootstrapInterrupted),
+    })
 }
 
 /// `None` if there is no snapshot to start from.

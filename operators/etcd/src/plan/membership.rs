@@ -1,6 +1,6 @@
 //! With a quorum: who is a member.
 
-use super::{CORRUPT, Cause, Data, Member, Seat, Step, View, Volume, Wish, quorum};
+use super::{CORRUPT, Cause, Data, Member, PodCause, Seat, Step, View, Volume, VolumeCause, Wish, quorum};
 
 /// Long enough to be sent the largest database over a slow network.
 const LEARNING_SECONDS: u64 = 3600;
@@ -13,28 +13,31 @@ pub fn heal(wish: &Wish, view: &View) -> Option<Step> {
 }
 
 fn ailment(wish: &Wish, view: &View, seat: Seat, member: Member) -> Option<Cause> {
-    let (place, is_new) = (view.place(seat), !member.votes && !member.has_started);
+    let place = view.place(seat);
+    let awaits_order = !member.votes && !member.has_started && place.data() == Some(Data::Empty);
+    if place.is_gone() && !awaits_order {
+        return Some(if place.volume == Volume::Absent { Cause::VolumeDeleted } else { Cause::DataLost });
+    }
+    if let Some(cause) = view.beyond_repair(seat) {
+        return Some(cause);
+    }
     let corrupt = Vec::from_iter(view.alarms.iter().filter(|alarm| alarm.kind == CORRUPT));
-    let (trouble, uptime) =
-        place.report.as_ref().map_or((false, 0), |report| (report.trouble.is_some(), report.uptime));
-    let is_overdue = place.pod.is_some_and(|pod| pod.is_overdue && !pod.is_outdated);
-    Some(match () {
-        () if place.is_gone() && !(is_new && place.data() == Some(Data::Empty)) => Cause::DataLost,
-        () if view.is_stranded(seat) => Cause::NodeGone,
-        () if corrupt.iter().any(|alarm| alarm.member_id == member.id)
-            && 2 * corrupt.len() < view.voters().count() =>
-        {
-            Cause::Corrupt
-        }
-        () if trouble && is_overdue && !is_new && view.settings_work() => Cause::KeepsFailing,
-        () if member.votes => return None,
-        () if seat >= wish.replicas => Cause::Surplus,
-        () if place.volume != Volume::Bound => Cause::VolumeDeleted,
-        () if uptime > LEARNING_SECONDS && view.leader().is_some() && !view.has_caught_up(seat) => {
-            Cause::NeverCaughtUp
-        }
-        () => return None,
-    })
+    if corrupt.iter().any(|alarm| alarm.member_id == member.id) && 2 * corrupt.len() < view.voters().count() {
+        return Some(Cause::Corrupt);
+    }
+    if member.votes {
+        // The kubelet starts no pod whose PVC is being deleted, so waiting for this member could be in vain.
+        let is_down = !view.serves(seat) && place.pod.is_none_or(|pod| !pod.is_ready);
+        return (is_down && place.volume == Volume::Leaving).then_some(Cause::VolumeDeleted);
+    }
+    if seat >= wish.replicas {
+        return Some(Cause::Surplus);
+    }
+    if place.volume != Volume::Bound {
+        return Some(Cause::VolumeDeleted);
+    }
+    let has_had_time = place.report.as_ref().is_some_and(|report| report.uptime > LEARNING_SECONDS);
+    (has_had_time && view.leader().is_some() && !view.has_caught_up(seat)).then_some(Cause::NeverCaughtUp)
 }
 
 /// `None` unless the rest is a quorum without it.
@@ -55,15 +58,20 @@ pub fn clear_out(wish: &Wish, view: &View) -> Option<Step> {
         let is_spent = seat >= wish.replicas
             || matches!(place.data(), Some(Data::Present | Data::Damaged))
             || place.volume == Volume::Lost
-            || view.is_stranded(seat);
+            || view.beyond_repair(seat).is_some();
         match place.volume {
             Volume::Unbound | Volume::Mistaken | Volume::Bound | Volume::Lost => {
-                is_spent.then_some(Step::DeleteVolume(seat))
+                is_spent.then_some(Step::DeleteVolume(seat, VolumeCause::NotAMember))
             }
-            Volume::Leaving | Volume::Absent if view.is_stranded(seat) => Some(Step::AbandonPod(seat)),
+            Volume::Leaving | Volume::Absent if view.beyond_repair(seat) == Some(Cause::NodeGone) => {
+                Some(Step::AbandonPod(seat))
+            }
             Volume::Leaving | Volume::Absent => {
                 let must_go = is_spent || place.volume == Volume::Leaving || place.report.is_some();
-                place.pod.filter(|pod| must_go && !pod.is_ending).map(|_| Step::DeletePod(seat))
+                place
+                    .pod
+                    .filter(|pod| must_go && !pod.is_ending)
+                    .map(|_| Step::DeletePod(seat, PodCause::NotAMember))
             }
         }
     })

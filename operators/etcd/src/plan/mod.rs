@@ -2,10 +2,13 @@
 //!
 //! 1. A voter is removed or disturbed only if those that serve are a quorum without it. One or two
 //!    voters have none to spare, and are restarted all the same.
-//! 2. A volume is deleted only when a quorum has said that its seat is no member's, or if it was never bound.
+//! 2. A volume is deleted only when a quorum has said that its seat is no member's, or if it provably never
+//!    held a write.
 //! 3. An empty volume joins only as a learner that has never started.
 //! 4. A cluster that has been founded is founded again only if the user allows it, every volume is
 //!    accounted for, and those that are gone put a quorum out of reach for good.
+//! 5. A member with data is replaced only on evidence that a new volume would help: see [`View::beyond_repair`].
+//! 6. The cluster is done, and so Ready, only while it commits writes and has room for more.
 
 mod founding;
 mod membership;
@@ -25,6 +28,8 @@ pub struct Wish {
     pub recovers: bool,
     /// Whether the volumes may have a cluster on them that the status knows nothing of.
     pub inherits: bool,
+    /// Whether the cluster is known to have had a quorum at some time.
+    pub has_formed: bool,
     /// The id of the snapshot to found the cluster from: the one to restore, or later the last backup.
     pub snapshot: Option<String>,
 }
@@ -40,8 +45,8 @@ pub enum Step {
     Promote(Seat),
     HandOverTo(Seat),
     Remove(Seat, Cause),
-    DeleteVolume(Seat),
-    DeletePod(Seat),
+    DeleteVolume(Seat, VolumeCause),
+    DeletePod(Seat, PodCause),
     /// Without waiting for its node.
     AbandonPod(Seat),
     Defragment(Seat),
@@ -65,9 +70,35 @@ pub enum Cause {
     DataLost,
     Corrupt,
     NodeGone,
+    Unschedulable,
     VolumeDeleted,
+    VolumeFull,
     KeepsFailing,
     NeverCaughtUp,
+}
+
+/// Why a PVC is deleted.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum VolumeCause {
+    NotAMember,
+    /// It was never bound, and its size or its StorageClass is not what the spec now asks for.
+    NeverBound,
+    /// etcd was killed before it had saved its first entry, and cannot start on what it left.
+    BootstrapInterrupted,
+}
+
+/// Why a pod is deleted.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum PodCause {
+    /// It is the member's turn in a rolling restart.
+    NewSettings,
+    /// The member is down, and the spec has other settings for it.
+    DownWithOldSettings,
+    /// The member's WAL has filled its volume, which a new pod's limits undo.
+    NoLogLimits,
+    Finished,
+    VolumeDeleted,
+    NotAMember,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -77,6 +108,7 @@ pub enum Awaited {
     ToCatchUp(Seat),
     ToGo(Seat),
     Quorum,
+    Commit,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -89,6 +121,18 @@ pub enum Impasse {
     NoSpace,
     /// The volume of the only member is being deleted.
     LastVolumeDeleted,
+    /// There is no quorum, and only a pod that does not answer keeps this deleted PVC and its data in existence.
+    VolumeHeldByPod(Seat),
+    VolumeFull(Seat),
+    /// The API server refuses pods with the settings that the spec asks for.
+    PodRefused,
+}
+
+impl Step {
+    /// Whether it changes the cluster, and so must be logged with its inputs.
+    pub fn is_change(&self) -> bool {
+        !matches!(self, Self::Deliver(_) | Self::Wait(_) | Self::Stuck(_) | Self::Done)
+    }
 }
 
 /// The seats that should have a volume and a pod. Making those harms nothing, so it is not a step.
@@ -109,11 +153,28 @@ pub fn seats(wish: &Wish, view: &View) -> BTreeSet<Seat> {
 }
 
 pub fn next(wish: &Wish, view: &View) -> Step {
-    if let Some(seat) = upkeep::broken_pod(view) {
-        return Step::DeletePod(seat);
+    let step = choose(wish, view);
+    if !matches!(step, Step::Wait(_) | Step::Done) {
+        return step;
+    }
+    // etcd raises no alarm for a full volume. It exits at the next write that needs space.
+    if let Some((seat, _)) = view.places.iter().find(|(_, place)| place.is_volume_full()) {
+        return Step::Stuck(Impasse::VolumeFull(*seat));
+    }
+    let is_held_by_pod = |place: &Place| {
+        let is_down = place.report.is_none() && place.pod.is_some_and(|pod| !pod.is_ready && !pod.is_ending);
+        view.roster.is_none() && place.volume == Volume::Leaving && is_down
+    };
+    let held = view.places.iter().find(|(_, place)| is_held_by_pod(place));
+    held.map_or(step, |(seat, _)| Step::Stuck(Impasse::VolumeHeldByPod(*seat)))
+}
+
+fn choose(wish: &Wish, view: &View) -> Step {
+    if let Some(step) = upkeep::broken_pod(view) {
+        return step;
     }
     if let Some((seat, _)) = view.places.iter().find(|(_, place)| place.volume == Volume::Mistaken) {
-        return Step::DeleteVolume(*seat);
+        return Step::DeleteVolume(*seat, VolumeCause::NeverBound);
     }
     if view.roster.is_none() {
         return founding::next(wish, view);
@@ -133,13 +194,21 @@ fn rest(wish: &Wish, view: &View) -> Step {
         .or(view.learners().find(|seat| !view.has_caught_up(*seat)).map(Awaited::ToCatchUp))
         .or(wanted().find(|seat| view.member(*seat).is_none()).map(Awaited::ToStart))
         .or(view.learners().next().map(Awaited::ToCatchUp))
-        .or(view.places.keys().copied().find(|seat| !wanted().contains(seat)).map(Awaited::ToGo));
+        .or(view.places.keys().copied().find(|seat| !wanted().contains(seat)).map(Awaited::ToGo))
+        .or((!view.commits).then_some(Awaited::Commit));
+    // etcd raises its alarm only once it has refused a write.
+    let is_over_quota =
+        |seat| view.vitals(seat).is_some_and(|vitals| vitals.quota > 0 && vitals.size >= vitals.quota);
     match awaited {
         Some(awaited) => Step::Wait(awaited),
         None if view.places.values().any(|place| place.volume == Volume::Leaving) => {
             Step::Stuck(Impasse::LastVolumeDeleted)
         }
         None if view.alarms.iter().any(|alarm| alarm.kind == NO_SPACE) => Step::Stuck(Impasse::NoSpace),
+        None if view.voters().any(is_over_quota) => Step::Stuck(Impasse::NoSpace),
+        None if view.places.values().any(|place| place.pod.is_some_and(|pod| pod.is_refused)) => {
+            Step::Stuck(Impasse::PodRefused)
+        }
         None => Step::Done,
     }
 }

@@ -2,22 +2,37 @@
 
 use windvane_stateful::rolling::{self, Turn};
 
-use super::{Awaited, CORRUPT, Data, Impasse, NO_SPACE, Seat, Step, View, Vitals, Volume, Wish};
+use super::{
+    Awaited, CORRUPT, Data, Fault, Impasse, NO_SPACE, Place, PodCause, Seat, Step, View, Vitals, Volume, Wish,
+};
+use crate::agent::protocol::MIN_FREE_BYTES;
 
-/// A pod that is surely not serving, and that a new one may mend. So it needs no turn, nor a quorum.
-pub fn broken_pod(view: &View) -> Option<Seat> {
-    let (seat, _) = view.places.iter().find(|(_, place)| {
-        let Some(pod) = place.pod.filter(|pod| !pod.is_ending) else { return false };
-        let is_idle = match &place.report {
-            Some(report) => report.data == Data::Empty || report.trouble.is_some(),
-            None => !pod.is_running,
-        };
-        let is_mendable =
-            pod.is_outdated && is_idle && place.vitals.is_none() && place.volume != Volume::Leaving;
-        let holds_back_nothing = place.volume == Volume::Leaving && place.data().is_some_and(Data::is_gone);
-        pod.has_finished || is_mendable || holds_back_nothing
-    })?;
-    Some(*seat)
+/// Deletes a pod that is not serving, and that a new one may fix. So it needs no turn, nor a quorum.
+pub fn broken_pod(view: &View) -> Option<Step> {
+    view.places.iter().find_map(|(seat, place)| Some(Step::DeletePod(*seat, defect(place)?)))
+}
+
+fn defect(place: &Place) -> Option<PodCause> {
+    let pod = place.pod.filter(|pod| !pod.is_ending)?;
+    if pod.has_finished {
+        return Some(PodCause::Finished);
+    }
+    if place.volume == Volume::Leaving {
+        // The pod is all that keeps the volume, so it stays as long as the volume may have data.
+        return place.data().is_some_and(Data::is_gone).then_some(PodCause::VolumeDeleted);
+    }
+    if pod.is_ready || place.vitals.is_some_and(|vitals| vitals.is_in_sync) || place.is_node_lost() {
+        return None;
+    }
+    if pod.lacks_log_limits && place.is_volume_full() {
+        return Some(PodCause::NoLogLimits);
+    }
+    // A pod with good settings may only be booting or waiting for a quorum, and the new settings may be bad.
+    let is_failing =
+        place.trouble().is_some() || pod.fault.is_some_and(|fault| fault != Fault::NodeRestarted);
+    let has_nothing_to_lose =
+        !pod.has_last_good_settings || is_failing || pod.is_long_unready || place.data() == Some(Data::Empty);
+    (pod.is_outdated && has_nothing_to_lose).then_some(PodCause::DownWithOldSettings)
 }
 
 /// An alarm of corruption stops all writes. It is cleared once the member that it names is gone.
@@ -41,8 +56,15 @@ pub fn maintain(wish: &Wish, view: &View) -> Option<Step> {
         let place = view.place(seat);
         is_whole && place.volume == Volume::Bound && place.pod.is_some_and(|pod| pod.is_outdated)
     };
-    let is_bloated = |seat| view.vitals(seat).is_some_and(|vitals| is_bloated(vitals, can_spare_one));
-    in_turn(view, is_outdated, Step::DeletePod).or_else(|| in_turn(view, is_bloated, Step::Defragment))
+    let needs_defragmenting = |seat| {
+        // The new file is written beside the old one, and must not fill the volume.
+        let free = view.place(seat).report.as_ref().and_then(|report| report.free_bytes).unwrap_or(u64::MAX);
+        view.vitals(seat).is_some_and(|vitals| {
+            is_bloated(vitals, can_spare_one) && free.saturating_sub(vitals.size_in_use) >= MIN_FREE_BYTES
+        })
+    };
+    in_turn(view, is_outdated, |seat| Step::DeletePod(seat, PodCause::NewSettings))
+        .or_else(|| in_turn(view, needs_defragmenting, Step::Defragment))
 }
 
 /// A member serves nothing while it is defragmented, so that must be worth it.

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub use windvane_stateful::volume::ClaimState as Volume;
 
+use super::Cause;
 pub use crate::{
     agent::protocol::{Data, Report},
     client::{Alarm, CORRUPT, NO_SPACE},
@@ -19,6 +20,8 @@ pub struct View {
     /// The members, by a linearizable read. `None` if no quorum could be seen.
     pub roster: Option<BTreeMap<Seat, Member>>,
     pub alarms: Vec<Alarm>,
+    /// Whether a quorum has just committed an entry to its WAL. The alarms are known only then.
+    pub commits: bool,
     /// The highest that the EtcdCluster or any volume has. 0 if the cluster has never been founded.
     pub epoch: u32,
 }
@@ -37,7 +40,16 @@ pub struct Place {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Pod {
+    /// Whether the spec asks for other settings, and the API server would accept a pod with those.
     pub is_outdated: bool,
+    /// Whether the spec asks for other settings, and the API server would refuse a pod with those.
+    pub is_refused: bool,
+    /// Pods have the same number if they have the same settings.
+    pub settings: u32,
+    /// Whether it has the settings with which all members last served.
+    pub has_last_good_settings: bool,
+    /// Whether release 0.1.0 created it, so that its WAL can fill its volume.
+    pub lacks_log_limits: bool,
     pub is_ready: bool,
     /// By its node's last word.
     pub is_running: bool,
@@ -46,6 +58,25 @@ pub struct Pod {
     pub has_finished: bool,
     /// Not ready for longer than the cluster's patience, while the others were.
     pub is_overdue: bool,
+    /// Not ready for that long, whether the others were or not.
+    pub is_long_unready: bool,
+    /// Whether its node has stopped reporting to the API server.
+    pub is_node_lost: bool,
+    pub fault: Option<Fault>,
+}
+
+/// Why a pod is not ready, by the word of its kubelet or of the scheduler.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    /// Another node would take the pod, but its volume is on one that does not.
+    TiedToNode,
+    /// No node fits it, or its image or its container cannot be set up.
+    CannotStart,
+    /// A container was sent SIGKILL, as by the OOM killer.
+    Killed,
+    /// A container has exited with an error.
+    Crashed,
+    NodeRestarted,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -112,22 +143,39 @@ impl View {
         self.voters().find(|seat| self.serves(*seat) && self.vitals(*seat).is_some_and(|vitals| vitals.leads))
     }
 
-    /// Whether its node has been gone for too long. A pod that cannot pull its image is not stranded,
-    /// nor is one that only the operator cannot reach: a new member would do no better.
-    pub fn is_stranded(&self, seat: Seat) -> bool {
+    /// Why a member that has been down for too long would do better with a new volume, if it would.
+    ///
+    /// Silence is no such reason, nor is a lack of memory, an image that cannot be pulled, or any failure under
+    /// settings that no other member serves with. The volume is sound in all those cases.
+    pub fn beyond_repair(&self, seat: Seat) -> Option<Cause> {
         let place = self.place(seat);
-        let is_tied =
-            |pod: Pod| pod.is_unschedulable && place.volume == Volume::Bound && self.settings_work();
-        place.report.is_none()
-            && place
-                .pod
-                .is_some_and(|pod| pod.is_overdue && (pod.is_running || pod.is_ending || is_tied(pod)))
+        let pod = place.pod.filter(|pod| pod.is_overdue)?;
+        if place.is_node_lost() {
+            return Some(Cause::NodeGone);
+        }
+        if pod.is_ending || pod.is_outdated || !self.serves_with(pod.settings) || place.was_killed() {
+            return None;
+        }
+        match (&place.report, pod.fault) {
+            (Some(report), _) if report.is_volume_full() => Some(Cause::VolumeFull),
+            (Some(report), _) if report.data == Data::Present && report.trouble.is_some() => {
+                Some(Cause::KeepsFailing)
+            }
+            (None, Some(Fault::Crashed)) => Some(Cause::KeepsFailing),
+            (None, Some(Fault::TiedToNode)) if place.volume == Volume::Bound => Some(Cause::Unschedulable),
+            _ => None,
+        }
     }
 
-    /// Whether some member serves with the latest settings. If none does, they may be why another fails.
-    pub fn settings_work(&self) -> bool {
+    /// Whether some member serves with these settings. If none does, they may be why another fails.
+    fn serves_with(&self, settings: u32) -> bool {
         self.voters()
-            .any(|seat| self.serves(seat) && self.place(seat).pod.is_some_and(|pod| !pod.is_outdated))
+            .any(|seat| self.serves(seat) && self.place(seat).pod.is_some_and(|pod| pod.settings == settings))
+    }
+
+    /// Whether it commits, and neither an alarm nor a full volume stands in the way of a write.
+    pub fn takes_writes(&self) -> bool {
+        self.commits && self.alarms.is_empty() && !self.places.values().any(Place::is_volume_full)
     }
 
     pub fn has_caught_up(&self, seat: Seat) -> bool {
@@ -138,6 +186,27 @@ impl View {
 impl Place {
     pub fn data(&self) -> Option<Data> {
         self.report.as_ref().map(|report| report.data)
+    }
+
+    /// Why its etcd fails to run, if its agent says so.
+    pub fn trouble(&self) -> Option<&str> {
+        self.report.as_ref()?.trouble.as_deref()
+    }
+
+    /// Whether neither Kubernetes nor the operator hears from its node.
+    pub fn is_node_lost(&self) -> bool {
+        self.report.is_none() && self.pod.is_some_and(|pod| pod.is_node_lost)
+    }
+
+    /// Whether its etcd or its container was last ended by SIGKILL, as by the OOM killer.
+    pub fn was_killed(&self) -> bool {
+        let is_container_killed = self.pod.is_some_and(|pod| pod.fault == Some(Fault::Killed));
+        self.report.as_ref().is_some_and(Report::was_killed)
+            || is_container_killed && self.trouble().is_none()
+    }
+
+    pub fn is_volume_full(&self) -> bool {
+        self.report.as_ref().is_some_and(Report::is_volume_full)
     }
 
     /// Whether it is *known* to hold nothing that etcd could start on. Silence is not knowledge.

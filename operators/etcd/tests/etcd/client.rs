@@ -12,7 +12,10 @@ use std::{
 use base64::prelude::{BASE64_STANDARD, Engine};
 use stateful_rig::Inside;
 use windvane::{Credentials, prelude::*, serde_json::Value};
-use windvane_stateful::{agent::Caller, certificates::Identity};
+use windvane_stateful::{
+    agent::{Caller, within},
+    certificates::Identity,
+};
 use windvane_test::json;
 
 #[derive(Clone)]
@@ -30,6 +33,31 @@ impl Gateway {
     /// On a new connection, from inside the lab's network.
     pub async fn call(&self, path: &str, request: Value) -> Result<Value> {
         self.call_with(&self.connect(), path, request, Duration::from_secs(10)).await
+    }
+
+    /// Overwrites one key with 1 MB and compacts its history, up to `count` times. Returns how many writes were
+    /// acknowledged before etcd refused them for 30 seconds.
+    pub async fn overwrite_large_key(&self, count: usize) -> usize {
+        let limit = Duration::from_secs(10);
+        let request = put("large", &"x".repeat(1_000_000)).to_string();
+        let mut caller = self.connect();
+        let mut last_success = Instant::now();
+        let mut written = 0;
+        while written < count && last_success.elapsed() < 3 * limit {
+            let Ok(answer) = within(limit, caller.post::<Value>(2379, "/v3/kv/put", request.clone())).await
+            else {
+                tokio::time::sleep(Duration::from_millis(200)).await;
+                caller = self.connect();
+                continue;
+            };
+            written += 1;
+            last_success = Instant::now();
+            if written % 10 == 0 {
+                let compaction = json!({"revision": answer["header"]["revision"], "physical": true});
+                let _ = self.call_with(&caller, "kv/compaction", compaction, limit).await;
+            }
+        }
+        written
     }
 
     fn connect(&self) -> Caller {

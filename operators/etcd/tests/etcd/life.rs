@@ -3,7 +3,6 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use etcd_api::EtcdCluster;
-use stateful_rig::NODES;
 use windvane::prelude::*;
 use windvane_test::{Cut, json};
 
@@ -17,6 +16,7 @@ enum Ordeal {
     Scale(u8),
     KilledLeader,
     CutNode,
+    DrainedNode,
     PowerCut,
     LostVolume,
     Upgrade,
@@ -54,15 +54,25 @@ async fn endure(rig: &mut Rig, writer: &Arc<Writer>, ordeal: Ordeal) {
             rig.lab().cut(&node, Cut::Everything).unwrap();
             let kills = rig.weather_replacement(&leader, &claims).await;
             assert_ne!(rig.node_of(&leader).await, node);
+            assert!(rig.operator.log().contains(&format!("removing {leader}: its node is gone")));
             rig.change(json!({"replaceAfterSeconds": 300})).await;
             rig.lab().heal(&node).unwrap();
             rig.until::<Node>(&*node, |node| node.spec.iter().all(|spec| spec.taints.is_none())).await;
             kills + rig.weather(async |_, _| true).await
         }
+        Ordeal::DrainedNode => {
+            rig.change(json!({"replaceAfterSeconds": 5})).await;
+            rig.patch::<Node>(&*node, json!({"spec": {"unschedulable": true}})).await;
+            rig.delete::<Pod>(&leader).await;
+            let kills = rig.weather_replacement(&leader, &claims).await;
+            let decision = format!("removing {leader}: its pod cannot be scheduled where its volume is");
+            assert!(rig.operator.log().contains(&decision));
+            rig.patch::<Node>(&*node, json!({"spec": {"unschedulable": null}})).await;
+            rig.change(json!({"replaceAfterSeconds": 300})).await;
+            kills + rig.weather(async |_, _| true).await
+        }
         Ordeal::PowerCut => {
-            NODES.iter().for_each(|node| rig.lab().kill(node).unwrap());
-            rig.shaken().await;
-            NODES.iter().for_each(|node| rig.lab().start(node).unwrap());
+            rig.cut_all_power().await;
             let kills = rig.weather(async |_, _| true).await;
             assert_eq!(rig.uids::<PersistentVolumeClaim>().await, claims);
             kills
@@ -135,9 +145,18 @@ async fn no_write_is_lost_through_scaling_cuts_a_lost_volume_and_upgrades() {
     rig.create("store", json!({"replicas": 1})).await;
     rig.weather(async |_, _| true).await;
     let writer = rig.start_writing().await;
-    for ordeal in
-        [Scale(3), Scale(5), Scale(3), KilledLeader, CutNode, PowerCut, LostVolume, Upgrade, OperatorUpgrade]
-    {
+    for ordeal in [
+        Scale(3),
+        Scale(5),
+        Scale(3),
+        KilledLeader,
+        CutNode,
+        DrainedNode,
+        PowerCut,
+        LostVolume,
+        Upgrade,
+        OperatorUpgrade,
+    ] {
         endure(&mut rig, &writer, ordeal).await;
     }
     rig.assert_nothing_lost(&writer).await;

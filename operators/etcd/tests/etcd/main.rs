@@ -4,10 +4,14 @@
 
 mod admission;
 mod backups;
+mod bootstrap;
 mod client;
 mod life;
 mod quorum;
 mod restore;
 mod rig;
+mod settings;
+mod space;
 mod storm;
+mod upgrade;
 mod upkeep;

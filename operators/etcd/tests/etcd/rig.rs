@@ -8,8 +8,8 @@ use std::{
 };
 
 use etcd_api::{EtcdCluster, EtcdClusterStatus};
-use stateful_rig::{Inside, Lab};
-use windvane::{prelude::*, serde_json::Value};
+use stateful_rig::{Inside, Lab, NODES};
+use windvane::{k8s_openapi::api::core::v1::Event, prelude::*, serde_json::Value};
 use windvane_test::{Clock, RunningOperator, json};
 
 use crate::client::{Gateway, Writer};
@@ -104,6 +104,34 @@ impl Rig {
     pub async fn try_call(&self, cluster: &str, path: &'static str, request: Value) -> Result<Value> {
         let gateway = self.gateway(cluster).await;
         self.inside.spawn(async move { gateway.call(path, request).await }).await.unwrap()
+    }
+
+    /// See [`Gateway::overwrite_large_key`].
+    pub async fn overwrite_large_key(&self, count: usize) -> usize {
+        let gateway = self.gateway("store").await;
+        let began = Instant::now();
+        let written =
+            self.inside.spawn(async move { gateway.overwrite_large_key(count).await }).await.unwrap();
+        eprintln!("{written} writes of 1 MB took {:.0?}", began.elapsed());
+        written
+    }
+
+    /// Cuts the power of every node, and restores it once the operator has noticed.
+    pub async fn cut_all_power(&self) {
+        for node in NODES {
+            self.lab().kill(node).unwrap();
+        }
+        self.shaken().await;
+        for node in NODES {
+            self.lab().start(node).unwrap();
+        }
+    }
+
+    /// The messages of the events about EtcdClusters.
+    pub async fn event_notes(&self) -> Vec<String> {
+        let mut events = self.list::<Event>().await;
+        events.retain(|event| event.involved_object.kind.as_deref() == Some("EtcdCluster"));
+        events.into_iter().filter_map(|event| event.message).collect()
     }
 
     pub async fn start_writing(&self) -> Arc<Writer> {

@@ -6,7 +6,7 @@ use proptest::{
     prelude::*,
     test_runner::{Config, RngSeed, TestRunner},
 };
-use world::{Event, Link, World};
+use world::{Agent, Event, Link, Outcome, Trouble, World};
 
 use super::*;
 
@@ -21,6 +21,16 @@ enum Moment {
     World(Event),
 }
 
+const OUTCOMES: [Outcome; 6] = [
+    Outcome::Works,
+    Outcome::Works,
+    Outcome::Works,
+    Outcome::FitsNoNode,
+    Outcome::Thrashes,
+    Outcome::Refused,
+];
+const TROUBLES: [Trouble; 3] = [Trouble::FullVolume, Trouble::IoError, Trouble::OutOfMemory];
+
 fn moments(loses_data: bool) -> impl Strategy<Value = Vec<Moment>> {
     let seat = || 0..5u8;
     let link =
@@ -32,7 +42,9 @@ fn moments(loses_data: bool) -> impl Strategy<Value = Vec<Moment>> {
     ];
     let event = prop_oneof![
         2 => (1..=6u8).prop_map(Event::Scale),
-        2 => prop::bool::weighted(0.7).prop_map(Event::ChangeSettings),
+        3 => prop::sample::select(&OUTCOMES[..]).prop_map(Event::ChangeSettings),
+        2 => (seat(), prop::sample::select(&TROUBLES[..])).prop_map(|(seat, trouble)| Event::Fail(seat, trouble)),
+        1 => Just(Event::ReachQuota),
         6 => (seat(), link).prop_map(|(seat, link)| Event::Break(seat, link)),
         1 => seat().prop_map(Event::DeletePod),
         1 => seat().prop_map(Event::Bloat),
@@ -50,9 +62,10 @@ fn moments(loses_data: bool) -> impl Strategy<Value = Vec<Moment>> {
 
 fn pass(world: &mut World, moment: Moment) -> Step {
     let view = world.view();
-    let step = next(&world.wish, &view);
+    let step = next(&world.desired(), &view);
     world.provide(&view, matches!(moment, Moment::Pass));
     world.check_keeps_quorum(&step);
+    world.check_is_truthful(&step);
     if !matches!(moment, Moment::Killed) {
         world.take(&view, &step);
     }
@@ -65,7 +78,10 @@ fn settle(world: &mut World) -> Step {
     for _ in 0..200 {
         world.suffer(Event::Tick);
         step = pass(world, Moment::Pass);
-        if matches!(step, Step::Done | Step::Stuck(_)) {
+        // A pod that is only starting looks the same at first.
+        if matches!(step, Step::Done | Step::Stuck(_))
+            && !matches!(step, Step::Stuck(Impasse::VolumeHeldByPod(_)))
+        {
             break;
         }
     }
@@ -83,27 +99,30 @@ fn play(loses_data: bool, check: impl Fn(&World, Step)) -> BTreeSet<String> {
         ..Config::default()
     };
     let taken = RefCell::new(BTreeSet::new());
-    let histories = (1..=5u8, any::<bool>(), prop::bool::weighted(0.8), moments(loses_data));
-    let result = TestRunner::new(config).run(&histories, |(replicas, recovers, is_whole, moments)| {
-        let mut world = World::new(replicas, recovers);
-        if is_whole {
-            assert_eq!(settle(&mut world), Step::Done);
-        }
-        for moment in moments {
-            match moment {
-                Moment::World(event) => world.suffer(event),
-                _ => drop(
-                    taken
-                        .borrow_mut()
-                        .insert(format!("{:?}", pass(&mut world, moment)).replace(char::is_numeric, "")),
-                ),
+    let interruption = prop::sample::select(&[None, Some(Agent::Current), Some(Agent::Released)][..]);
+    let histories = (1..=5u8, any::<bool>(), prop::bool::weighted(0.8), interruption, moments(loses_data));
+    let result =
+        TestRunner::new(config).run(&histories, |(replicas, recovers, is_whole, interruption, moments)| {
+            let mut world = World::new(replicas, recovers);
+            world.interruption = interruption;
+            if is_whole {
+                assert_eq!(settle(&mut world), Step::Done);
             }
-        }
-        world.mend();
-        let step = settle(&mut world);
-        check(&world, step);
-        Ok(())
-    });
+            for moment in moments {
+                match moment {
+                    Moment::World(event) => world.suffer(event),
+                    _ => drop(
+                        taken
+                            .borrow_mut()
+                            .insert(format!("{:?}", pass(&mut world, moment)).replace(char::is_numeric, "")),
+                    ),
+                }
+            }
+            world.mend();
+            let step = settle(&mut world);
+            check(&world, step);
+            Ok(())
+        });
     result.unwrap_or_else(|failure| panic!("{failure}"));
     taken.into_inner()
 }
@@ -114,20 +133,35 @@ fn no_history_of_partitions_gives_up_quorum_or_leads_to_a_recovery() {
         assert!(step == Step::Done && world.is_as_wished(), "{step:?} in {world:#?}")
     });
     for step in [
+        "Found(, Nothing)",
+        "AddLearner()",
+        "Join()",
+        "Promote()",
+        "HandOverTo()",
         "Remove(, NodeGone)",
         "Remove(, Surplus)",
+        "Remove(, VolumeFull)",
+        "Remove(, KeepsFailing)",
+        "DeleteVolume(, NotAMember)",
+        "DeleteVolume(, BootstrapInterrupted)",
+        "DeletePod(, NewSettings)",
+        "DeletePod(, DownWithOldSettings)",
+        "DeletePod(, NotAMember)",
         "AbandonPod()",
-        "HandOverTo()",
         "Defragment()",
+        "Disarm(Alarm { member_id: , kind:  })",
         "Wait(Quorum)",
+        "Stuck(VolumeFull())",
+        "Stuck(PodRefused)",
+        "Done",
     ] {
         assert!(taken.contains(step), "no history has {step}: {taken:?}");
     }
-    assert!(
-        !taken
-            .iter()
-            .any(|step| step.contains("OwnData") || step.contains("Snapshot") || step.contains("Stuck"))
-    );
+    for step in
+        ["Found(, OwnData)", "Found(, Snapshot)", "Stuck(RecoveryNotAllowed)", "Stuck(NothingToRecoverFrom)"]
+    {
+        assert!(!taken.contains(step), "a history has {step}");
+    }
 }
 
 #[test]
@@ -139,10 +173,20 @@ fn any_history_of_lost_volumes_ends_whole_unless_a_quorum_is_truly_gone() {
         Step::Stuck(Impasse::NothingToRecoverFrom) => {
             assert!(world.wish.snapshot.is_none() && !world.could_have_quorum())
         }
+        Step::Stuck(Impasse::VolumeHeldByPod(seat)) => {
+            assert!(!world.has_quorum() && world.is_thrashing(seat))
+        }
         Step::Stuck(Impasse::LastVolumeDeleted) => assert!(world.wish.replicas == 1 && world.has_quorum()),
         step => assert!(step == Step::Done && world.is_as_wished(), "{step:?} in {world:#?}"),
     });
-    for step in ["Remove(, DataLost)", "Remove(, VolumeDeleted)", "Found(, OwnData)", "Found(, Snapshot)"] {
+    for step in [
+        "Remove(, DataLost)",
+        "Remove(, VolumeDeleted)",
+        "Found(, OwnData)",
+        "Deliver()",
+        "Found(, Snapshot)",
+        "Stuck(RecoveryNotAllowed)",
+    ] {
         assert!(taken.contains(step), "no history has {step}: {taken:?}");
     }
 }
@@ -150,7 +194,7 @@ fn any_history_of_lost_volumes_ends_whole_unless_a_quorum_is_truly_gone() {
 fn whole(replicas: u8) -> (Wish, View) {
     let mut world = World::new(replicas, false);
     settle(&mut world);
-    (world.wish.clone(), world.view())
+    (world.desired(), world.view())
 }
 
 #[test]
@@ -190,8 +234,97 @@ fn the_alarm_of_no_space_is_cleared_only_once_every_member_has_room() {
 fn settings_that_no_node_fits_take_one_member_down_and_remove_none() {
     let mut world = World::new(5, false);
     settle(&mut world);
-    world.suffer(Event::ChangeSettings(false));
+    world.suffer(Event::ChangeSettings(Outcome::FitsNoNode));
     assert_eq!(settle(&mut world), Step::Wait(Awaited::ToServe(1)));
     let view = world.view();
     assert_eq!((view.voters().count(), view.voters().filter(|seat| view.serves(*seat)).count()), (5, 4));
+}
+
+/// The IDs of the members. A member that is replaced gets another.
+fn member_ids(world: &World) -> Vec<u64> {
+    world.view().members().map(|(_, member)| member.id).collect()
+}
+
+#[test]
+fn too_little_memory_replaces_no_member_and_its_revert_heals() {
+    for fault in [Event::ChangeSettings(Outcome::Thrashes), Event::Fail(1, Trouble::OutOfMemory)] {
+        let mut world = World::new(3, false);
+        settle(&mut world);
+        let ids = member_ids(&world);
+        world.suffer(fault);
+        assert_eq!(settle(&mut world), Step::Wait(Awaited::ToServe(1)));
+        world.mend();
+        assert_eq!(settle(&mut world), Step::Done);
+        assert_eq!(member_ids(&world), ids);
+    }
+}
+
+#[test]
+fn refused_settings_hold_up_no_healing() {
+    for fault in
+        [Event::DeletePod(1), Event::Wipe(1), Event::DeleteClaim(1), Event::Fail(1, Trouble::IoError)]
+    {
+        let mut world = World::new(3, false);
+        settle(&mut world);
+        world.suffer(Event::ChangeSettings(Outcome::Refused));
+        world.suffer(fault);
+        assert_eq!(settle(&mut world), Step::Stuck(Impasse::PodRefused), "{fault:?}");
+        let view = world.view();
+        assert!((0..3).all(|seat| view.serves_clients(seat)), "{fault:?}");
+    }
+}
+
+/// The next step of a cluster of three in which member 1 is silent and unready, and otherwise as `change` leaves it.
+fn step_with_member_down(change: impl FnOnce(&mut Place, &mut Pod)) -> Step {
+    let (wish, mut view) = whole(3);
+    let mut pod = Pod { is_ready: false, ..view.place(1).pod.unwrap() };
+    let mut place = Place { volume: Volume::Bound, ..Place::default() };
+    change(&mut place, &mut pod);
+    view.places.insert(1, Place { pod: Some(pod), ..place });
+    next(&wish, &view)
+}
+
+#[test]
+fn a_silent_member_is_replaced_only_on_evidence_that_a_new_volume_would_help() {
+    let waits = Step::Wait(Awaited::ToServe(1));
+    for (fault, expected) in [
+        (None, waits.clone()),
+        (Some(Fault::Killed), waits.clone()),
+        (Some(Fault::CannotStart), waits.clone()),
+        (Some(Fault::NodeRestarted), waits.clone()),
+        (Some(Fault::Crashed), Step::Remove(1, Cause::KeepsFailing)),
+        (Some(Fault::TiedToNode), Step::Remove(1, Cause::Unschedulable)),
+    ] {
+        assert_eq!(step_with_member_down(|_, pod| *pod = Pod { fault, is_overdue: true, ..*pod }), expected);
+        assert_eq!(step_with_member_down(|_, pod| pod.fault = fault), waits);
+    }
+    let leaving = step_with_member_down(|place, _| place.volume = Volume::Leaving);
+    assert_eq!(leaving, Step::Remove(1, Cause::VolumeDeleted));
+}
+
+#[test]
+fn a_pod_that_is_only_booting_keeps_its_good_settings_and_a_full_pod_of_0_1_0_is_replaced() {
+    let booting = step_with_member_down(|_, pod| *pod = Pod { is_outdated: true, is_running: false, ..*pod });
+    assert_eq!(booting, Step::Wait(Awaited::ToServe(1)));
+    let full = step_with_member_down(|place, pod| {
+        pod.lacks_log_limits = true;
+        place.report = Some(Report { trouble: Some("no space left on device".into()), ..Report::default() });
+    });
+    assert_eq!(full, Step::DeletePod(1, PodCause::NoLogLimits));
+}
+
+#[test]
+fn a_cluster_that_serves_reads_is_not_ready_if_a_write_would_fail() {
+    let (wish, whole) = whole(3);
+    assert_eq!(next(&wish, &View { commits: false, ..whole.clone() }), Step::Wait(Awaited::Commit));
+    let next_with = |size, size_in_use, free_bytes| {
+        let mut view = whole.clone();
+        let place = view.places.get_mut(&2).unwrap();
+        place.vitals = place.vitals.map(|vitals| Vitals { size, size_in_use, ..vitals });
+        place.report.as_mut().unwrap().free_bytes = Some(free_bytes);
+        next(&wish, &view)
+    };
+    assert_eq!(next_with(1000, 1000, 1 << 30), Step::Stuck(Impasse::NoSpace));
+    assert_eq!(next_with(900, 100, 1 << 30), Step::Defragment(2));
+    assert_eq!(next_with(900, 100, 1 << 20), Step::Stuck(Impasse::VolumeFull(2)));
 }

@@ -1,9 +1,15 @@
 //! A model of etcd on Kubernetes that knows the truth, shows `plan` what an operator would see, and
-//! checks each step against the truth.
+//! checks each step against the truth. Its agents run the real `decide`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::plan::*;
+use crate::{
+    agent::{
+        decide::{self, Action, SURELY_DAMAGED, VolumeState, Wal},
+        protocol::Task,
+    },
+    plan::*,
+};
 
 /// Ticks until a pod is overdue.
 const PATIENCE: u32 = 6;
@@ -18,12 +24,47 @@ pub enum Link {
     FromOperator,
 }
 
+/// What becomes of a pod with some settings.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Outcome {
+    #[default]
+    Works,
+    FitsNoNode,
+    /// Its container runs, and neither the agent nor etcd has the memory to answer.
+    Thrashes,
+    /// The API server refuses it.
+    Refused,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+struct Settings {
+    generation: u32,
+    outcome: Outcome,
+}
+
+/// Which agent is running when etcd is killed between creating its WAL and saving the first entry.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Agent {
+    Current,
+    Released,
+}
+
+/// Why etcd fails on a volume whose data is sound.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Trouble {
+    FullVolume,
+    IoError,
+    OutOfMemory,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub enum Event {
     Tick,
     Scale(u8),
-    /// To ones that some node fits, or none.
-    ChangeSettings(bool),
+    ChangeSettings(Outcome),
+    Fail(Seat, Trouble),
+    /// The database reaches its quota with history that has been compacted.
+    ReachQuota,
     Break(Seat, Link),
     Wipe(Seat),
     Damage(Seat),
@@ -39,15 +80,39 @@ struct Machine {
     link: Link,
     epoch: u32,
     log: Option<Log>,
+    task: Option<Task>,
+    trouble: Option<Trouble>,
     is_damaged: bool,
     is_bloated: bool,
     staged: Option<String>,
     unready_for: u32,
 }
 
+impl Machine {
+    fn volume_state(&self) -> VolumeState {
+        let wal = match &self.log {
+            Some(log) if log.voters.is_empty() => Wal::Blank,
+            Some(_) => Wal::Written,
+            None => Wal::Absent,
+        };
+        VolumeState {
+            task: self.task.clone(),
+            has_staged_snapshot: self.staged.is_some(),
+            wal,
+            has_files: self.log.is_some(),
+            damage: if self.is_damaged { SURELY_DAMAGED } else { 0 },
+            ..VolumeState::default()
+        }
+    }
+
+    fn agent_runs(&self) -> bool {
+        self.pod.is_some_and(|pod| pod.is_running && pod.settings.outcome == Outcome::Works)
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 struct ModelPod {
-    settings: u32,
+    settings: Settings,
     is_running: bool,
     is_ending: bool,
 }
@@ -67,8 +132,11 @@ pub struct World {
     preferred_leader: Seat,
     epoch: u32,
     recorded_epoch: u32,
-    /// No node fits an odd one.
-    settings: u32,
+    settings: Settings,
+    last_good: Option<Settings>,
+    /// Set if the next bootstrap is to be interrupted.
+    pub interruption: Option<Agent>,
+    has_space_alarm: bool,
     acknowledged: u64,
     ids: u64,
 }
@@ -90,8 +158,14 @@ impl World {
 
     fn is_live(&self, seat: Seat) -> bool {
         self.intact(seat).is_some()
-            && self.machines[&seat].pod.is_some_and(|pod| pod.is_running && !pod.is_ending)
+            && self.machines[&seat].agent_runs()
+            && self.machines[&seat].trouble.is_none()
+            && self.machines[&seat].pod.is_some_and(|pod| !pod.is_ending)
             && matches!(self.machines[&seat].link, Link::Whole | Link::FromOperator)
+    }
+
+    pub fn is_thrashing(&self, seat: Seat) -> bool {
+        self.machines[&seat].pod.is_some_and(|pod| pod.settings.outcome == Outcome::Thrashes)
     }
 
     pub fn has_quorum(&self) -> bool {
@@ -123,8 +197,15 @@ impl World {
     }
 
     pub fn mend(&mut self) {
-        self.settings += self.settings % 2;
-        self.machines.values_mut().for_each(|machine| machine.link = Link::Whole);
+        if self.settings.outcome != Outcome::Works {
+            // A revert, unless the cluster has never had good settings.
+            self.suffer(Event::ChangeSettings(Outcome::Works));
+            self.settings = self.last_good.unwrap_or(self.settings);
+        }
+        for machine in self.machines.values_mut() {
+            machine.link = Link::Whole;
+            machine.trouble = None;
+        }
     }
 
     pub fn suffer(&mut self, event: Event) {
@@ -134,6 +215,7 @@ impl World {
             Event::Break(seat, link) => change(seat, &|machine| machine.link = link),
             Event::Wipe(seat) => change(seat, &|machine| {
                 (machine.log, machine.is_damaged, machine.epoch, machine.staged) = (None, false, 0, None);
+                machine.task = None;
             }),
             Event::Damage(seat) => change(seat, &|machine| machine.is_damaged = machine.log.is_some()),
             Event::Bloat(seat) => change(seat, &|machine| machine.is_bloated = true),
@@ -142,7 +224,17 @@ impl World {
             }
             Event::DeleteClaim(seat) => change(seat, &|machine| machine.volume = Volume::Leaving),
             Event::Scale(replicas) => self.wish.replicas = replicas,
-            Event::ChangeSettings(fit) => self.settings = (self.settings / 2 + 1) * 2 + u32::from(!fit),
+            Event::Fail(seat, trouble) => change(seat, &|machine| machine.trouble = Some(trouble)),
+            Event::ReachQuota => {
+                self.has_space_alarm = self.has_quorum();
+                for machine in self.machines.values_mut() {
+                    machine.is_bloated = true;
+                }
+            }
+            Event::ChangeSettings(outcome) => {
+                self.ids += 1;
+                self.settings = Settings { generation: self.ids as u32, outcome };
+            }
             Event::Tick => self.tick(),
         }
     }
@@ -150,8 +242,10 @@ impl World {
     fn tick(&mut self) {
         for machine in self.machines.values_mut().filter(|machine| machine.link != Link::Cut) {
             machine.pod.take_if(|pod| pod.is_ending);
-            if let Some(pod) =
-                machine.pod.as_mut().filter(|pod| pod.settings % 2 == 0 && machine.volume != Volume::Absent)
+            if let Some(pod) = machine
+                .pod
+                .as_mut()
+                .filter(|pod| pod.settings.outcome != Outcome::FitsNoNode && machine.volume != Volume::Absent)
             {
                 pod.is_running = true;
                 machine.volume =
@@ -165,6 +259,14 @@ impl World {
             }
         }
         self.machines.retain(|_, machine| machine.volume != Volume::Absent || machine.pod.is_some());
+        if let Some(machine) = self.machines.get_mut(&0).filter(|machine| machine.agent_runs())
+            && machine.link != Link::Cut
+            && decide::next(&machine.volume_state()) == Action::Bootstrap
+        {
+            machine.task = None;
+            let epoch = machine.epoch;
+            self.found(0, Seed::Nothing, epoch);
+        }
         if self.has_quorum() {
             self.acknowledged += 1;
             self.replicate();
@@ -202,42 +304,66 @@ impl World {
         let serves =
             |seat: &Seat| places.get(seat).and_then(|place| place.vitals).is_some_and(|it| it.is_in_sync);
         let is_seen = self.voters().iter().any(serves);
-        View { roster: is_seen.then(|| self.members.clone()), alarms: Vec::new(), places, epoch }
+        let alarms = Vec::from_iter(
+            (is_seen && self.has_space_alarm).then_some(Alarm { member_id: 1, kind: NO_SPACE }),
+        );
+        View { roster: is_seen.then(|| self.members.clone()), alarms, commits: is_seen, places, epoch }
     }
 
     fn place(&self, seat: Seat, machine: &Machine) -> Place {
-        let answers = machine.pod.is_some_and(|pod| pod.is_running)
-            && matches!(machine.link, Link::Whole | Link::FromPeers);
-        let log = machine.log.as_ref().filter(|_| answers && !machine.is_damaged);
-        let data = match &machine.log {
-            None => Data::Empty,
-            Some(_) if machine.is_damaged => Data::Damaged,
-            Some(_) => Data::Present,
+        let answers = machine.agent_runs() && matches!(machine.link, Link::Whole | Link::FromPeers);
+        let data = decide::data(&machine.volume_state());
+        let trouble = machine.trouble.filter(|_| data == Data::Present).map(|trouble| match trouble {
+            Trouble::FullVolume => "write: no space left on device".to_owned(),
+            Trouble::IoError => "write: input/output error".to_owned(),
+            Trouble::OutOfMemory => "signal: 9 (SIGKILL)".to_owned(),
+        });
+        let log = machine.log.as_ref().filter(|_| answers && data == Data::Present && trouble.is_none());
+        let report = Report {
+            epoch: machine.epoch,
+            data,
+            staged: machine.staged.clone(),
+            revision: log.map(|log| log.writes as i64),
+            free_bytes: Some(if machine.trouble == Some(Trouble::FullVolume) { 0 } else { 1 << 30 }),
+            trouble,
+            ..Report::default()
         };
-        let (epoch, staged, revision) =
-            (machine.epoch, machine.staged.clone(), log.map(|log| log.writes as i64));
+        let is_overdue =
+            |pod: ModelPod| machine.unready_for > PATIENCE && (!pod.is_ending || machine.link == Link::Cut);
+        let is_refused = self.settings.outcome == Outcome::Refused;
         Place {
             volume: machine.volume,
             pod: machine.pod.map(|pod| Pod {
-                is_outdated: pod.settings != self.settings,
+                is_outdated: pod.settings != self.settings && !is_refused,
+                is_refused,
+                settings: pod.settings.generation,
+                has_last_good_settings: Some(pod.settings) == self.last_good,
                 is_ready: self.is_ready(seat),
                 is_running: pod.is_running,
-                is_unschedulable: pod.settings % 2 == 1,
+                is_unschedulable: pod.settings.outcome == Outcome::FitsNoNode,
                 is_ending: pod.is_ending,
-                is_overdue: machine.unready_for > PATIENCE && (!pod.is_ending || machine.link == Link::Cut),
+                is_overdue: is_overdue(pod),
+                is_long_unready: is_overdue(pod),
+                is_node_lost: machine.link == Link::Cut,
+                fault: (pod.settings.outcome == Outcome::FitsNoNode).then_some(Fault::CannotStart),
                 ..Pod::default()
             }),
-            report: answers.then(|| Report { epoch, data, staged, revision, ..Report::default() }),
-            vitals: log.filter(|_| epoch == self.epoch).map(|log| Vitals {
+            report: answers.then_some(report),
+            vitals: log.filter(|_| machine.epoch == self.epoch).map(|log| Vitals {
                 id: log.id,
                 leads: self.leader() == Some(seat),
                 is_in_sync: self.has_quorum() && self.is_live(seat) && log.writes == self.acknowledged,
-                size: 500,
+                size: if machine.is_bloated && self.has_space_alarm { 1000 } else { 500 },
                 size_in_use: if machine.is_bloated { 100 } else { 500 },
                 quota: 1000,
             }),
             voters: log.map(|log| log.voters.clone()),
         }
+    }
+
+    /// What the operator passes to `plan`.
+    pub fn desired(&self) -> Wish {
+        Wish { has_formed: self.recorded_epoch > 0, ..self.wish.clone() }
     }
 
     /// What the operator does in every pass. A killed one records nothing.
@@ -246,13 +372,15 @@ impl World {
             self.recorded_epoch = view.epoch;
             self.wish.snapshot = Some("backup".into());
         }
+        let is_refused = self.settings.outcome == Outcome::Refused;
+        let accepted = if is_refused { self.last_good } else { Some(self.settings) };
         for seat in seats(&self.wish, view) {
             let machine = self.machines.entry(seat).or_default();
             if machine.volume == Volume::Absent {
                 machine.volume = Volume::Unbound;
             }
-            if machine.pod.is_none() {
-                machine.pod = Some(ModelPod { settings: self.settings, is_running: false, is_ending: false });
+            if let (None, Some(settings)) = (machine.pod, accepted) {
+                machine.pod = Some(ModelPod { settings, is_running: false, is_ending: false });
                 machine.unready_for = 0;
             }
         }
@@ -262,7 +390,7 @@ impl World {
     pub fn take(&mut self, view: &View, step: &Step) {
         let has_quorum = self.has_quorum();
         match *step {
-            Step::Found(seat, seed) => self.found(seat, seed, view.epoch + 1),
+            Step::Found(seat, seed) => self.order(seat, seed, view.epoch + 1),
             Step::Deliver(seat) => {
                 self.machines.get_mut(&seat).into_iter().for_each(|it| it.staged = self.wish.snapshot.clone())
             }
@@ -279,6 +407,7 @@ impl World {
                 assert!(!votes, "an empty volume would vote");
                 let Some(machine) = self.machines.get_mut(&seat) else { return };
                 assert!(machine.log.is_none());
+                assert!(decide::accepts(&machine.volume_state(), &Task::Join { cluster: String::new() }));
                 (machine.epoch, machine.log) =
                     (self.epoch, Some(Log { id, writes: 0, voters: BTreeSet::new() }));
             }
@@ -298,11 +427,13 @@ impl World {
                 self.replicate();
             }
             Step::HandOverTo(seat) => self.preferred_leader = seat,
-            Step::DeleteVolume(seat) => {
+            Step::DeleteVolume(seat, _) => {
                 assert!(!self.members.contains_key(&seat), "a member's volume is deleted");
                 self.suffer(Event::DeleteClaim(seat));
             }
-            Step::DeletePod(seat) => self.suffer(Event::DeletePod(seat)),
+            Step::DeletePod(seat, _) => self.suffer(Event::DeletePod(seat)),
+            Step::Disarm(_) => self.has_space_alarm = false,
+            Step::Done => self.last_good = Some(self.settings),
             Step::AbandonPod(seat) => {
                 assert!(!self.members.contains_key(&seat), "a member's pod is abandoned");
                 self.machines.remove(&seat);
@@ -318,9 +449,7 @@ impl World {
     pub fn check_keeps_quorum(&self, step: &Step) {
         let (voters, is_live) = (self.voters(), |seat: &&Seat| self.is_live(**seat));
         match *step {
-            Step::DeletePod(seat) | Step::Defragment(seat)
-                if voters.contains(&seat) && self.is_live(seat) =>
-            {
+            Step::DeletePod(seat, _) | Step::Defragment(seat) if self.is_ready(seat) => {
                 assert!(voters.iter().all(|seat| is_live(&seat)), "two members are down at once");
                 assert!(self.leader() != Some(seat) || voters.len() == 1, "the leader is disturbed");
             }
@@ -337,6 +466,48 @@ impl World {
             }
             _ => {}
         }
+    }
+
+    /// Panics if the step gives a cause that is not the true one, or reports a cluster that takes no writes as Ready.
+    pub fn check_is_truthful(&self, step: &Step) {
+        let trouble = |seat| self.machines[&seat].trouble;
+        let is_true = match *step {
+            Step::Remove(seat, Cause::NodeGone) | Step::AbandonPod(seat) => {
+                self.machines[&seat].link == Link::Cut
+            }
+            Step::Remove(seat, Cause::DataLost) => self.intact(seat).is_none(),
+            Step::Remove(seat, Cause::VolumeFull) => trouble(seat) == Some(Trouble::FullVolume),
+            Step::Remove(seat, Cause::KeepsFailing) => trouble(seat) == Some(Trouble::IoError),
+            Step::Remove(seat, Cause::VolumeDeleted) => {
+                self.machines.get(&seat).is_none_or(|machine| machine.volume != Volume::Bound)
+            }
+            Step::Remove(seat, cause) => cause == Cause::Surplus && seat >= self.wish.replicas,
+            Step::DeletePod(_, PodCause::NewSettings | PodCause::DownWithOldSettings) => {
+                self.settings.outcome != Outcome::Refused
+            }
+            Step::Done => {
+                self.has_quorum() && !self.has_space_alarm && self.settings.outcome == Outcome::Works
+            }
+            _ => true,
+        };
+        assert!(is_true, "{step:?} in {self:#?}");
+    }
+
+    fn order(&mut self, seat: Seat, seed: Seed, epoch: u32) {
+        let Some(machine) = self.machines.get_mut(&seat) else { return };
+        let task = match seed {
+            Seed::Nothing => Task::Found,
+            Seed::Snapshot => Task::Restore { from: String::new() },
+            Seed::OwnData => Task::Rebuild,
+        };
+        assert!(decide::accepts(&machine.volume_state(), &task), "the agent refuses {task:?}");
+        let Some(agent) = self.interruption.take_if(|_| seed == Seed::Nothing) else {
+            return self.found(seat, seed, epoch);
+        };
+        self.epoch = epoch;
+        machine.epoch = epoch;
+        machine.log = Some(Log { id: 0, writes: 0, voters: BTreeSet::new() });
+        machine.task = (agent == Agent::Current).then_some(task);
     }
 
     fn found(&mut self, seat: Seat, seed: Seed, epoch: u32) {
