@@ -26,6 +26,10 @@ pub(crate) enum Order {
     Cut(String, Option<Cut>),
     Power(String, bool),
     ApiServer(bool),
+    /// Runs a shell script on a node.
+    Run(String, String),
+    /// Asks for the file of a node's network namespace.
+    Network(String),
     Load(PathBuf),
     /// With the folder of OpenSSH.
     Hosts(u8, PathBuf),
@@ -101,6 +105,19 @@ impl Controls {
         self.namespaces
             .as_deref()
             .map_or(Ok(()), |folder| namespace::join(folder).doing(|| "enter the lab's network".into()))
+    }
+
+    /// The same, but with a node's network, so that the thread is on that node's side of a partition. A node has a new
+    /// network each time it starts.
+    pub fn enter_node(&self, node: &str) -> Result<()> {
+        let network = self.order(Order::Network(node.into()))?.concat();
+        self.enter()?;
+        namespace::join_network(Path::new(&network)).doing(|| format!("enter the network of {node}"))
+    }
+
+    /// Runs a shell script as root on a node, where it sees that node's processes and volumes. Returns its output.
+    pub fn run_on(&self, node: &str, script: &str) -> Result<String> {
+        Ok(self.order(Order::Run(node.into(), script.into()))?.concat())
     }
 
     fn order(&self, order: Order) -> Result<Vec<String>> {

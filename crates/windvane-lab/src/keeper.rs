@@ -130,6 +130,8 @@ impl Duties<'_> {
                     fleet?.hosts(count, &crate::Programs::in_folder(crate::Toolset::Hosts, openssh)?)?;
                 return Ok(hosts.iter().map(|host| serde_json::json!(host).to_string()).collect());
             }
+            Order::Run(node, script) => return Ok(vec![fleet?.run_on(&node, &script)?]),
+            Order::Network(node) => return Ok(vec![fleet?.network_of(&node)?]),
             Order::Cut(node, cut) => fleet?.cut(&node, cut)?,
             Order::Power(node, on) => fleet?.power(&node, on)?,
             Order::ApiServer(false) => self.plane.kill_api_server(),

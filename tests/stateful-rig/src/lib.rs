@@ -251,15 +251,19 @@ pub struct Inside(Option<Runtime>);
 impl Inside {
     /// It ends with the value.
     pub fn new(cluster: &TestCluster) -> Self {
-        let (lab, mut builder) = (cluster.lab().clone(), tokio::runtime::Builder::new_multi_thread());
-        Self(Some(
-            builder
-                .worker_threads(1)
-                .enable_all()
-                .on_thread_start(move || lab.enter().unwrap())
-                .build()
-                .unwrap(),
-        ))
+        let lab = cluster.lab().clone();
+        Self::entering(move || lab.enter().unwrap())
+    }
+
+    /// The same in one node's network. A thread that starts while the node is off has only the lab's.
+    pub fn on_node(cluster: &TestCluster, node: &'static str) -> Self {
+        let lab = cluster.lab().clone();
+        Self::entering(move || lab.enter_node(node).or_else(|_| lab.enter()).unwrap())
+    }
+
+    fn entering(enter: impl Fn() + Send + Sync + 'static) -> Self {
+        let mut builder = tokio::runtime::Builder::new_multi_thread();
+        Self(Some(builder.worker_threads(1).enable_all().on_thread_start(enter).build().unwrap()))
     }
 
     /// Runs a future there.

@@ -136,6 +136,15 @@ impl<'a> Fleet<'a> {
         }
     }
 
+    pub fn run_on(&mut self, name: &str, script: &str) -> Result<String> {
+        system::run(self.node(name)?.inside("sh")?.args(["-c", script]))
+    }
+
+    /// The file of a node's network namespace.
+    pub fn network_of(&mut self, name: &str) -> Result<String> {
+        Ok(format!("/proc/{}/ns/net", self.node(name)?.init_id()?))
+    }
+
     pub fn load(&mut self, archive: &Path) -> Result<Vec<String>> {
         let refuse =
             |why: &dyn std::fmt::Display| Error::Refused(format!("cannot load {}: {why}", archive.display()));

@@ -27,6 +27,16 @@ pub(crate) fn join(folder: &Path) -> io::Result<()> {
     std::env::set_current_dir(here)
 }
 
+#[cfg(target_os = "linux")]
+pub(crate) fn join_network(network: &Path) -> io::Result<()> {
+    Ok(nix::sched::setns(std::fs::File::open(network)?, nix::sched::CloneFlags::CLONE_NEWNET)?)
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn join_network(_: &Path) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
 #[cfg(not(target_os = "linux"))]
 pub(crate) fn isolate() -> io::Result<PathBuf> {
     Err(io::ErrorKind::Unsupported.into())

@@ -171,11 +171,15 @@ impl Node {
         kubelet.wait_until(|| others.iter_mut().try_for_each(Process::check).map(|()| ready()))
     }
 
+    /// The ID of the node's first process. That is our child and not yet reaped, so the ID is still its own.
+    pub fn init_id(&self) -> Result<u32> {
+        let power = self.power.as_ref().ok_or_else(|| Error::Refused(format!("{} is off", self.name)))?;
+        Ok(power.init.id())
+    }
+
     /// A command that runs in the node.
     pub fn inside(&self, program: impl AsRef<Path>) -> Result<Command> {
-        let power = self.power.as_ref().ok_or_else(|| Error::Refused(format!("{} is off", self.name)))?;
-        // That process is our child and not yet reaped, so its id is still its own.
-        let id = power.init.id();
+        let id = self.init_id()?;
         let mut command = tool("nsenter");
         command.args(["--net", "--mount", "--uts", "--ipc", &format!("--target={id}")]);
         command.arg(format!("--pid=/proc/{id}/ns/pid_for_children")).arg("--").arg(program.as_ref());
