@@ -1,21 +1,22 @@
 //! Carrying out one step, and bringing agents and labels in line with the ledger. All of it is safe to
 //! repeat, and to be cut off.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use windvane::{futures::future::join_all, prelude::*, serde::Serialize, serde_json};
 use windvane_stateful::{agent::within, pods::PodReading};
 
 use crate::{
     agent::protocol::{
-        AGENT_PORT, ASSIGNMENT, Address, Assignment, Backups, Login, ORDER, Order, Origin, PORT, Standing,
+        AGENT_PORT, ASSIGNMENT, Address, Assignment, Backups, Login, ORDER, Order, Origin, PORT, RENEWAL,
+        Renewal, Settings, Standing,
     },
     catalog::{REPLICATOR, SUPERUSER},
     cluster::Cx,
     ledger::{Ledger, Phase, Seat},
     objects::{self, MASTER, Objects, ROLE_LABEL},
     observe::{Holdings, Observation},
-    plan::{self, Step},
+    plan::{self, Step, View},
 };
 
 const CALL_LIMIT: Duration = Duration::from_secs(2);
@@ -28,6 +29,7 @@ pub struct Actor<'a> {
     pub origin: Option<Origin>,
     /// Of a standby cluster.
     pub source: Option<Address>,
+    pub good_settings: Option<Settings>,
 }
 
 impl Actor<'_> {
@@ -52,6 +54,24 @@ impl Actor<'_> {
                 self.cx.delete(self.held.claims.get(&seat).ok_or_else(unplanned)?).await
             }
             Step::Record(..) | Step::Wait(_) | Step::Stuck(_) | Step::Done => Ok(()),
+        }
+    }
+
+    /// Sets `is_informed` for each instance that has the order which it would be sent under `ledger`.
+    pub fn note_who_is_informed(&self, ledger: Option<&Ledger>, view: &mut View) {
+        for (seat, place) in &mut view.places {
+            let order = ledger.map(|ledger| self.order(ledger, *seat).id);
+            place.is_informed =
+                place.report.as_ref().is_some_and(|report| order.is_some() && report.order == order);
+        }
+    }
+
+    /// It comes before the orders, so that a replica that is promoted has its lease from the start.
+    pub async fn renew_lease(&self, ledger: &Ledger, seen: &Observation) {
+        if let Some(primary) = plan::lease_holder(&seen.view, ledger)
+            && let Some(clock) = primary.clock
+        {
+            let _ = call(seen, primary.holder.seat, RENEWAL, &Renewal { term: ledger.term, clock }).await;
         }
     }
 
@@ -86,12 +106,15 @@ impl Actor<'_> {
         let address = self.held.pods.get(&primary).and_then(Pod::address).map(|address| address.to_string());
         let hosts = address.into_iter().chain([self.objects.pod_host(primary)]).collect();
         let of_replica = Address { hosts, port: PORT, slot: Some(ledger.slot(seat)) };
+        let seats = BTreeSet::from_iter((0..wanted.wish.instances).chain(self.held.claims.keys().copied()));
         let standing = Standing {
             ledger: ledger.clone(),
             replication: self.logins.get(REPLICATOR).cloned(),
             superuser: self.logins.get(SUPERUSER).map(|login| login.name.clone()),
             upstream: if seat == primary { self.source.clone() } else { Some(of_replica) },
-            seats: (0..wanted.wish.instances).chain(self.held.claims.keys().copied()).collect(),
+            needs_lease: plan::needs_lease(ledger, &seats),
+            seats,
+            good_settings: self.good_settings.clone(),
             settings: wanted.settings.clone(),
             volume_bytes: wanted
                 .storage

@@ -2,7 +2,7 @@
 
 use postgres_api::{CONTROLLER, CONTROLLER_ANNOTATION, PostgresArchive, Postgresql};
 use windvane::{Stance, StatusOf, prelude::*};
-use windvane_stateful::{agent::Flags, inventory::Inventory, schedule, store::Location, volume};
+use windvane_stateful::{agent::Flags, inventory::Inventory, replacement, schedule, store::Location, volume};
 
 use crate::{
     act::Actor,
@@ -12,10 +12,10 @@ use crate::{
     objects::{Objects, seat_of},
     observe::{Holdings, observe},
     origin::{self, Seed},
-    plan::{self, Change, Step},
+    plan::{self, Change, Step, View},
     record::Kept,
     report::{Findings, Reporter},
-    secrets,
+    secrets, spilo,
     wanted::{Complaints, Wanted},
 };
 
@@ -34,13 +34,14 @@ pub struct Clusters {
 impl Reconciler for Clusters {
     type Resource = Postgresql;
 
-    /// Our CRD gives every object an `observedGeneration`, and Zalando's has no place for one.
+    /// A cluster that has data stays ours whatever its annotation says, or it would get no more failovers.
     fn stance(&self, cluster: &Postgresql) -> Stance {
-        let is_our_crd = cluster.status.iter().any(|status| status.observed_generation.is_some());
-        match cluster.annotations().get(CONTROLLER_ANNOTATION).map(|name| name.trim()) {
-            None | Some("" | CONTROLLER) if is_our_crd => Stance::Host,
-            Some(CONTROLLER) => Stance::Guest,
-            _ => Stance::Aloof,
+        let has_served = cluster.status.as_ref().is_some_and(|status| status.version.is_some());
+        let has_data = has_served || matches!(History::read(cluster), Ok(Some(_)));
+        match (has_data || is_assigned_to_us(cluster), is_under_our_crd(cluster)) {
+            (true, true) => Stance::Host,
+            (true, false) => Stance::Guest,
+            (false, _) => Stance::Aloof,
         }
     }
 
@@ -48,6 +49,18 @@ impl Reconciler for Clusters {
         let mut findings = Findings::default();
         let ending = self.pass(cluster, cx, &mut findings).await;
         findings.publish(cx, cluster, self.stance(cluster), ending).await
+    }
+}
+
+/// Our CRD gives every object an `observedGeneration`, and Zalando's has no place for one.
+fn is_under_our_crd(cluster: &Postgresql) -> bool {
+    cluster.status.as_ref().is_some_and(|status| status.observed_generation.is_some())
+}
+
+fn is_assigned_to_us(cluster: &Postgresql) -> bool {
+    match cluster.annotations().get(CONTROLLER_ANNOTATION).map(|name| name.trim()) {
+        None | Some("") => is_under_our_crd(cluster),
+        Some(name) => name == CONTROLLER,
     }
 }
 
@@ -60,11 +73,21 @@ impl Clusters {
         let history = history.or(kept.record.founded().map(|ledger| History::new(cluster, &ledger.founder)));
         // PVCs of release 0.1.0 need not count: they come with a ledger, in the ConfigMap or on their volumes.
         let had_data = history.is_some() || held.were_initialized(false);
+        if !is_assigned_to_us(cluster) {
+            complaints.add(
+                "ControllerChanged",
+                format_args!(
+                    "set the annotation {CONTROLLER_ANNOTATION} to {CONTROLLER}: no other operator can take over this \
+                     cluster's volumes, so this one goes on serving it"
+                ),
+            );
+        }
         let wanted = &Wanted::of(cluster, &kept.record, history, complaints);
         let archive = cx.get::<PostgresArchive>(cluster.name_any()).await?;
         let objects = &Objects { cluster, wanted, archive: archive.as_ref(), flags: &self.flags };
         let (wish, is_retained) = (&wanted.wish, wanted.storage.is_retained());
-        findings.begin(had_data, &wanted.unheeded);
+        let spilo = spilo::Requests::read(cx, cluster).await?;
+        findings.begin(had_data, &[wanted.unheeded.clone(), spilo.variables()].concat());
 
         // Without the ledger, lost passwords would be generated again. Without the archive, pods would be replaced by
         // ones that discard their WAL.
@@ -79,6 +102,9 @@ impl Clusters {
 
         if let Some(archive) = &archive {
             complaints.absorb(schedule::around(&archive.spec.schedule, cx.now()));
+        }
+        if !had_data {
+            complaints.absorb(spilo.check_origin(cluster));
         }
         let seed = if had_data { None } else { complaints.absorb(Seed::of(cx, cluster, wish.major).await) };
         let source = cluster
@@ -100,17 +126,29 @@ impl Clusters {
             kept.save(cx, cluster, is_retained).await?;
         }
 
+        if archive.is_none() {
+            complaints.absorb(spilo.check_backups(cluster));
+        }
         let identity = secrets::identity(cx, objects, may_have_data, complaints).await?;
         let logins = &secrets::logins(cx, objects, &mut kept.record, complaints).await;
         let store = seed.as_ref().and_then(Seed::store);
         let mut seen = observe(cx, objects, held, &kept.record, &identity, store).await?;
         seen.view.had_data = had_data;
         let origin = seed.as_ref().and_then(|seed| seed.origin(logins.get(REPLICATOR)));
-        let actor = Actor { cx, objects, held, logins, origin, source };
-        for (seat, place) in &mut seen.view.places {
-            let order = kept.record.ledger.as_ref().map(|ledger| actor.order(ledger, *seat).id);
-            place.is_informed = place.report.iter().any(|report| order.is_some() && report.order == order);
-            place.pod.iter_mut().for_each(|pod| pod.is_outdated &= is_renderable);
+        let good_settings = kept.record.good_settings.clone();
+        let mut actor = Actor { cx, objects, held, logins, origin, source, good_settings };
+        actor.note_who_is_informed(kept.record.ledger.as_ref(), &mut seen.view);
+        if let Some(good) = plan::good_settings(&seen.view, &wanted.settings, actor.good_settings.as_ref()) {
+            kept.record.good_settings = Some(good.clone());
+            actor.good_settings = Some(good);
+            actor.note_who_is_informed(kept.record.ledger.as_ref(), &mut seen.view);
+        }
+        if !is_renderable
+            || complaints.absorb(check_new_pods(cx, objects, held, &seen.view, store).await).is_none()
+        {
+            for pod in seen.view.places.values_mut().filter_map(|place| place.pod.as_mut()) {
+                pod.is_outdated = false;
+            }
         }
 
         let step = plan::next(wish, &seen.view);
@@ -121,11 +159,15 @@ impl Clusters {
             };
             (kept.record.since, kept.record.deposed) = (cx.now(), deposed.filter(is_lost));
         }
-        (kept.record.last_seen, kept.record.image) =
-            (plan::last_seen(wish, &seen.view), Some(wanted.image.clone()));
+        kept.record.last_seen = plan::last_seen(wish, &seen.view, &step).unwrap_or(0);
+        kept.record.image = Some(wanted.image.clone());
+        if kept.record.restored.is_none() {
+            kept.record.restored = seen.view.reports().find_map(|report| report.restored.clone());
+        }
         // No agent hears of a ledger before the server has it.
         kept.save(cx, cluster, is_retained).await?;
         if let Some(ledger) = &kept.record.ledger {
+            actor.renew_lease(ledger, &seen).await;
             actor.inform(ledger, &seen).await;
             complaints.absorb(actor.label(ledger).await);
         }
@@ -147,7 +189,26 @@ impl Clusters {
             complaints.absorb_unless_outdated(history.record(cx, cluster).await);
             complaints.absorb_unless_outdated(inventory.record(cx, cluster).await);
         }
-        Reporter { cx, objects, held, view: &seen.view }.conclude(&step, taken, complaints, findings)
+        let restored = kept.record.restored.as_ref();
+        Reporter { cx, objects, held, view: &seen.view, restored }
+            .conclude(&step, taken, complaints, findings)
+    }
+}
+
+/// Fails if the API server would refuse the pod that is to replace an outdated one. All instances have the same settings.
+async fn check_new_pods(
+    cx: &Cx,
+    objects: &Objects<'_>,
+    held: &Holdings,
+    view: &View,
+    origin: Option<&Location>,
+) -> Result<()> {
+    let is_outdated = |seat: Seat| view.place(seat).pod.is_some_and(|pod| pod.is_outdated && !pod.is_ending);
+    match held.pods.iter().find(|(seat, _)| is_outdated(**seat)) {
+        Some((seat, old)) => {
+            replacement::check(cx, old, objects.pod(*seat, origin, &mut Complaints::default())?).await
+        }
+        None => Ok(()),
     }
 }
 

@@ -23,7 +23,7 @@ impl History {
 
     /// The history of a cluster that has none recorded. `founder` is the UID of the manifest that created the data.
     pub fn new(cluster: &Postgresql, founder: &str) -> Self {
-        Self { inherited: cluster.metadata.uid.as_deref() != Some(founder) }
+        Self { inherited: cluster.metadata.uid.as_ref().is_none_or(|uid| !founder.starts_with(uid)) }
     }
 
     pub async fn record(&self, cx: &Cx, cluster: &Postgresql) -> Result<()> {

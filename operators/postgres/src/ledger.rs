@@ -11,6 +11,9 @@
 //! few to acknowledge anything, and every acknowledged commit is on one of those detached. Their WAL
 //! is all a prefix of the primary's, so the longest has everything.
 //!
+//! Without synchronous commits, nothing in PostgreSQL stops a deposed primary. It stops by itself when its lease ends,
+//! and a failover waits for that. See [`Witnesses`].
+//!
 //! It is stored in clusters and on volumes: later releases must go on reading it.
 
 use std::{collections::BTreeSet, fmt};
@@ -38,6 +41,18 @@ pub struct Quorum {
     pub acks: usize,
 }
 
+/// The replicas whose replies extend the primary's lease. With no members, every replica's do.
+///
+/// A failover that does not rest on a [`Quorum`] detaches all witnesses, and then waits until the lease has ended. A
+/// replica that has gone silent is taken off the list, so that it does not block a later failover.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Witnesses {
+    pub members: BTreeSet<Holder>,
+    /// Whether the primary is known to have this list. Until then it may count any replica.
+    pub is_in_force: bool,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Ledger {
@@ -49,6 +64,8 @@ pub struct Ledger {
     pub phase: Phase,
     pub required: Quorum,
     pub proven: Quorum,
+    #[serde(default)]
+    pub witnesses: Witnesses,
     /// The end of the last term's WAL that this term has.
     pub fork: Lsn,
     /// Data of an earlier term may be on a timeline whose number has been used again, so it is never rewound.
@@ -57,7 +74,8 @@ pub struct Ledger {
     pub is_standby: bool,
     /// The major version of the data.
     pub major: u8,
-    /// The UID of the manifest that began the data.
+    /// Names this history of the data in the archive. It starts as the UID of the manifest that created the data, and
+    /// changes when the volumes have been restored or rolled back.
     pub founder: String,
     /// The last request for a switchover that has been met.
     pub switchover: Option<String>,
@@ -96,6 +114,12 @@ impl Quorum {
     }
 }
 
+impl Witnesses {
+    pub fn counts(&self, replica: &Holder) -> bool {
+        self.members.is_empty() || self.members.contains(replica)
+    }
+}
+
 impl Ledger {
     /// The next revision.
     pub fn amended(&self, change: impl FnOnce(&mut Self)) -> Self {
@@ -119,6 +143,14 @@ impl Ledger {
     /// A replica's slot. With the term in its name, no other primary will serve that replica.
     pub fn slot(&self, seat: Seat) -> String {
         format!("windvane_{}_{seat}", self.term)
+    }
+}
+
+impl Holder {
+    /// Reads an `application_name`.
+    pub fn from_name(name: &str) -> Option<Self> {
+        let (seat, life) = name.strip_prefix("instance_")?.split_once('_')?;
+        Some(Self { seat: seat.parse().ok()?, life: u32::from_str_radix(life, 16).ok()? })
     }
 }
 

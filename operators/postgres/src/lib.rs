@@ -9,7 +9,8 @@
 //! The *ledger* says who the primary is, and which replicas its commits wait for. Each instance's
 //! agent keeps the latest ledger that it was sent on its volume, refuses an earlier one, and runs
 //! PostgreSQL as that says, with or without an operator. `ledger` has the argument for why no
-//! acknowledged commit is lost. Clocks only decide when to try a failover, never whether it is safe.
+//! acknowledged commit is lost, and that argument needs no clock. Only a failover that may lose commits
+//! waits for the old primary's lease. `agent::decide` has the choices that an agent makes by itself.
 
 mod act;
 mod agent;
@@ -24,6 +25,7 @@ mod plan;
 mod record;
 mod report;
 mod secrets;
+mod spilo;
 mod wanted;
 
 use windvane::prelude::*;
@@ -33,6 +35,8 @@ pub fn operator() -> Operator {
     Operator::new("postgres")
         .control_with(|flags| Ok(cluster::Clusters { flags }))
         .resource::<postgres_api::PostgresArchive>()
+        .ship(spilo::policy())
+        .ship(spilo::policy_binding())
         .except("descriptions", "two fields are spelt as in Zalando's manifest")
         .except("co-location", "Zalando's manifest has no field for it")
         .except(

@@ -13,7 +13,7 @@ use crate::{
     cluster::Cx,
     ledger::{Phase, Seat},
     objects::Objects,
-    plan::{self, Place, Report, View},
+    plan::{self, Closed, Place, Report, View},
     record::Record,
 };
 
@@ -22,6 +22,7 @@ const PATIENCE: Duration = Duration::from_millis(1000);
 /// While a failover is under way, each pass would otherwise wait for the one that is lost.
 const HASTE: Duration = Duration::from_millis(150);
 const FAILOVER: Duration = Duration::from_secs(3);
+const MAX_MESSAGE: usize = 2048;
 
 /// A cluster's pods and claims.
 pub type Holdings = members::Holdings<Seat>;
@@ -41,8 +42,13 @@ pub async fn observe(
     origin: Option<&Location>,
 ) -> Result<Observation> {
     let age = cx.now().duration_since(record.since).unsigned_abs();
-    let mut view =
-        View { ledger: record.ledger.clone(), age, last_seen: record.last_seen, ..View::default() };
+    let mut view = View {
+        ledger: record.ledger.clone(),
+        age,
+        last_seen: Some(record.last_seen).filter(|position| *position > 0),
+        shares_archive: record.is_restored_copy && objects.archive.is_some() && record.founded().is_some(),
+        ..View::default()
+    };
     let storage = objects.wanted.storage.no_less_than(held.claims.values());
     for (seat, claim) in &held.claims {
         view.places.entry(*seat).or_default().volume = ClaimState::of(claim, &storage);
@@ -78,10 +84,28 @@ pub async fn observe(
     };
     for report in join_all(Vec::from_iter(agents.iter().map(ask))).await.into_iter().flatten() {
         let place: &mut Place = view.places.entry(report.holder.seat).or_default();
-        place.report = Some(report);
+        place.report = Some(shorten_messages(report));
     }
     agents.retain(|seat, _| view.place(*seat).report.is_some());
     Ok(Observation { view, agents })
+}
+
+/// A tenant chooses the agent's image, and these texts go into the status, events and the operator's log.
+fn shorten_messages(mut report: Report) -> Report {
+    let mut texts = vec![report.refusal.as_mut(), report.trouble.as_mut()];
+    texts.push(report.catalog.as_mut().and_then(|catalog| catalog.as_mut().err()));
+    texts.push(report.restored.as_mut().map(|restored| &mut restored.archive_uid));
+    if let Some(Closed::Collations(indexes) | Closed::Reindexing(indexes)) = &mut report.closed {
+        texts.push(Some(indexes));
+    }
+    if let Some(archive) = &mut report.archive {
+        texts.extend([archive.wal_trouble.as_mut(), archive.backup_trouble.as_mut()]);
+        texts.push(archive.conflict.as_mut().map(|conflict| &mut conflict.file));
+    }
+    for text in texts.into_iter().flatten() {
+        text.truncate(text.floor_char_boundary(MAX_MESSAGE));
+    }
+    report
 }
 
 async fn is_unwelcome(cx: &Cx, pod: &Pod) -> bool {

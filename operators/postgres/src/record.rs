@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use windvane::{jiff::Timestamp, prelude::*, serde_json};
 
 use crate::{
+    agent::protocol::{Restored, Settings},
     cluster::Cx,
     ledger::{Ledger, Lsn, Phase, Seat},
     objects,
@@ -25,7 +26,15 @@ pub struct Record {
     pub since: Timestamp,
     /// The primary that this change has replaced, if it was silent.
     pub deposed: Option<Seat>,
+    /// Where the primary's WAL was last seen to end, or 0 if that is unknown.
     pub last_seen: Lsn,
+    /// The settings that every instance last ran with.
+    pub good_settings: Option<Settings>,
+    pub restored: Option<Restored>,
+    /// The UID of this ConfigMap.
+    pub config_map: String,
+    /// Whether this cluster was restored from a backup of the namespace, and has yet to get its own archive folder.
+    pub is_restored_copy: bool,
     /// The UID of the manifest that last had it.
     pub manifest: String,
     /// The last that was asked for together with the data's own major version.
@@ -60,7 +69,15 @@ impl Kept {
         })?;
         // A new manifest, after the old one's volumes have been deleted, begins anew.
         let record = record.filter(|record| may_have_data || record.manifest == manifest).unwrap_or_default();
-        Ok(Self { record: Record { manifest, ..record }, stored })
+        // Only a restore gives a new UID to both the manifest and the ConfigMap. The original may still be running in
+        // another Kubernetes cluster. A ledger that is lost is treated the same way, since nothing tells.
+        let config_map = stored.as_ref().and_then(ResourceExt::uid).unwrap_or_default();
+        let has_moved =
+            record.manifest != manifest && (config_map.is_empty() || record.config_map != config_map);
+        let has_own_folder =
+            record.ledger.as_ref().is_some_and(|ledger| ledger.founder.starts_with(&manifest));
+        let is_restored_copy = (record.is_restored_copy || may_have_data && has_moved) && !has_own_folder;
+        Ok(Self { record: Record { manifest, config_map, is_restored_copy, ..record }, stored })
     }
 
     /// The ConfigMap, if it exists.

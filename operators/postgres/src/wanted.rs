@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use postgres_api::{Postgresql, SWITCHOVER_ANNOTATION, WHEN_DELETED_ANNOTATION};
+use postgres_api::{FORCE_FAILOVER_ANNOTATION, Postgresql, SWITCHOVER_ANNOTATION, WHEN_DELETED_ANNOTATION};
 use windvane::prelude::*;
 use windvane_stateful::{
     pods::text,
@@ -17,7 +17,7 @@ use crate::{
     catalog::Catalog,
     history::History,
     objects,
-    plan::{Durability, Wish},
+    plan::{DEFAULT_MAX_LAG, Durability, Wish},
     record::Record,
 };
 
@@ -26,7 +26,6 @@ const MAX_INSTANCES: u8 = 9;
 /// With `-repl`, a Service's 63.
 const MAX_NAME: usize = 58;
 const LEAST_VOLUME: u64 = 256 << 20;
-const DEFAULT_LAG: u64 = 32 << 20;
 
 /// Replication, durability or the agent rests on these, and on all that start with one of the second.
 const RESERVED: [&str; 24] = [
@@ -172,6 +171,7 @@ impl Wanted {
                 major,
                 uid: cluster.uid().unwrap_or_default(),
                 switchover,
+                forced_revision: forced_revision(cluster, complaints),
             },
             image,
             storage: storage(cluster, complaints),
@@ -187,10 +187,21 @@ pub fn given(text: &Option<String>) -> Option<&str> {
     text.as_deref().map(str::trim).filter(|text| !text.is_empty())
 }
 
+fn forced_revision(cluster: &Postgresql, complaints: &mut Complaints) -> Option<u64> {
+    let value = cluster.annotations().get(FORCE_FAILOVER_ANNOTATION)?;
+    let revision = value.trim().parse().ok();
+    if revision.is_none() {
+        complaints.invalid(format_args!(
+            "{FORCE_FAILOVER_ANNOTATION} is {value:?}: give the number from the message of NoSafePrimary, or remove it"
+        ));
+    }
+    revision
+}
+
 fn durability(cluster: &Postgresql) -> Durability {
     let patroni = cluster.spec.patroni.clone().unwrap_or_default();
     if patroni.synchronous_mode == Some(false) {
-        let max_lag = patroni.maximum_lag_on_failover.filter(|lag| *lag > 0).unwrap_or(DEFAULT_LAG);
+        let max_lag = patroni.maximum_lag_on_failover.filter(|lag| *lag > 0).unwrap_or(DEFAULT_MAX_LAG);
         return Durability::Asynchronous { max_lag };
     }
     let is_strict = patroni.synchronous_mode_strict == Some(true);

@@ -229,8 +229,7 @@ mod tests {
                 tokio::spawn(converse(stream, handle.clone()));
             }
         });
-        let tls =
-            rustls::ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
+        let tls = rustls::ClientConfig::builder_with_provider(crate::certificates::provider());
         let tls = tls.with_safe_default_protocol_versions().unwrap();
         let tls = tls.with_root_certificates(rustls::RootCertStore::empty()).with_no_client_auth();
         let client = client_builder().tls_backend_preconfigured(tls).build().unwrap();

@@ -16,6 +16,8 @@ pub const CONTROLLER_ANNOTATION: &str = "acid.zalan.do/controller";
 pub const CONTROLLER: &str = "windvane";
 /// On a manifest: each new value asks for one switchover, to the pod that its first word names, or else to any.
 pub const SWITCHOVER_ANNOTATION: &str = "postgres.windvane.dev/switchover";
+/// On a manifest: promotes the best replica, whatever that loses. The message of `NoSafePrimary` gives the value.
+pub const FORCE_FAILOVER_ANNOTATION: &str = "postgres.windvane.dev/force-failover";
 /// On a manifest: `Delete` has the volumes and the credentials go with it. The default is `Retain`.
 pub const WHEN_DELETED_ANNOTATION: &str = "postgres.windvane.dev/when-deleted";
 /// On a manifest: the operator's image to take the agent from.

@@ -228,7 +228,7 @@ pub struct CloneFrom {
     pub cluster: String,
     /// The moment to restore from its archive, such as `2030-01-31T12:40:33+01:00`.
     pub timestamp: Option<String>,
-    /// Its `status.archiveUid`, if several clusters have had that name. Default: that of the last backup before the moment.
+    /// Its `status.archiveUid`. It is required if the archive has several histories under that name.
     pub uid: Option<String>,
     /// In place of its PostgresArchive: `s3://<bucket>/<prefix>/<namespace>/<cluster>`.
     pub s3_wal_path: Option<String>,

@@ -7,7 +7,7 @@ use std::{
 };
 
 use flate2::{Compression, read::GzDecoder, write::GzEncoder};
-use windvane::{Error, Result};
+use windvane::{Error, Result, futures::TryStreamExt, serde_json};
 use windvane_stateful::{
     object_store::{self, ObjectStore, ObjectStoreExt},
     store,
@@ -15,13 +15,14 @@ use windvane_stateful::{
 
 use super::{
     config, disk,
-    protocol::{ARCHIVE, ORIGIN},
+    protocol::{ARCHIVE, ArchiveConflict, ArchiveReport, ORIGIN},
+    wal::{self, TimelineHistory},
 };
 
-/// With segments of 16 MiB, which `patroni.initdb` cannot change.
-const SEGMENTS_PER_LOG: u64 = 256;
-/// Why the last attempt has failed, for the agent to report.
+/// `archive_command` is a process of its own, and leaves these files for the agent to report: why its last attempt has
+/// failed, and the last conflict.
 const TROUBLE: &str = "archive-trouble";
+const CONFLICT: &str = "archive-conflict";
 /// Any status up to 125 tells PostgreSQL that the archive ends here.
 const BROKEN: i32 = 200;
 
@@ -34,8 +35,23 @@ pub async fn archive_command(folder: &str, file: &Path) -> Result<()> {
     result
 }
 
-pub fn trouble() -> Option<String> {
-    fs::read_to_string(config::run(TROUBLE)).ok().filter(|trouble| !trouble.is_empty())
+/// How archiving WAL goes on this instance.
+pub fn report() -> ArchiveReport {
+    ArchiveReport {
+        wal_trouble: fs::read_to_string(config::run(TROUBLE)).ok().filter(|trouble| !trouble.is_empty()),
+        conflict: fs::read(config::run(CONFLICT)).ok().and_then(|json| serde_json::from_slice(&json).ok()),
+        ..ArchiveReport::default()
+    }
+}
+
+/// Tells the operator that `file` in `folder` belongs to another history, and returns that as an error.
+pub fn report_conflict(folder: &str, file: &str) -> Error {
+    let archive_uid = folder.rsplit('/').next().unwrap_or(folder).to_owned();
+    let conflict = serde_json::json!(ArchiveConflict { archive_uid, file: file.to_owned() });
+    match fs::write(config::run(CONFLICT), conflict.to_string()) {
+        Ok(()) => Error::failed(format_args!("the archive's {file} is not from this cluster's history")),
+        Err(error) => error.into(),
+    }
 }
 
 pub async fn restore_command(folder: &str, name: &str, to: &Path) -> Result<()> {
@@ -55,62 +71,68 @@ pub async fn restore_command(folder: &str, name: &str, to: &Path) -> Result<()> 
     }
 }
 
-/// Every instance sends every file, and all but the first find it there.
+/// The names of the WAL files in a cluster's folder, in order.
+pub async fn list(store: &dyn ObjectStore, folder: &str) -> Result<Vec<String>> {
+    let files = files(store, folder, "wal").await?;
+    Ok(files.iter().filter_map(|file| Some(file.filename()?.strip_suffix(".gz")?.to_owned())).collect())
+}
+
+/// The history of the latest timeline among `names`, which [`list`] has returned.
+pub async fn history(store: &dyn ObjectStore, folder: &str, names: &[String]) -> Result<TimelineHistory> {
+    let Some(name) = names.iter().rfind(|name| wal::is_history(name)) else {
+        return Ok(TimelineHistory::default());
+    };
+    let text = get(store, folder, name).await?.unwrap_or_default();
+    Ok(TimelineHistory::parse(name, &String::from_utf8_lossy(&text)))
+}
+
+/// The files in the `base` or `wal` part of a cluster's folder, in order.
+pub async fn files(
+    store: &dyn ObjectStore,
+    folder: &str,
+    part: &str,
+) -> Result<Vec<object_store::path::Path>> {
+    let listed = store.list(Some(&store::path(&format!("{folder}/{part}"))?));
+    let mut files: Vec<_> = listed.map_ok(|file| file.location).try_collect().await?;
+    files.sort();
+    Ok(files)
+}
+
+/// Every instance sends every file, and all but the first find it there with the same content.
 async fn put(folder: &str, file: &Path) -> Result<()> {
-    let (store, name) =
-        (store::open_mounted(ARCHIVE)?, file.file_name().unwrap_or_default().to_string_lossy());
-    let path = store::path(&format!("{folder}/wal/{name}.gz"))?;
-    match store.head(&path).await {
-        Err(object_store::Error::NotFound { .. }) => {}
-        found => return Ok(found.map(drop)?),
+    let store = store::open_mounted(ARCHIVE)?;
+    let name = file.file_name().unwrap_or_default().to_string_lossy();
+    let content = fs::read(file)?;
+    if let Some(stored) = get(&*store, folder, &name).await? {
+        // After the end of a timeline, each instance has its own leftovers in the last segment.
+        let is_stored = stored == content || local_history()?.supersedes(&name);
+        return if is_stored { Ok(()) } else { Err(report_conflict(folder, &name)) };
     }
     let mut packer = GzEncoder::new(Vec::new(), Compression::fast());
-    packer.write_all(&fs::read(file)?)?;
-    Ok(store.put(&path, packer.finish()?.into()).await.map(drop)?)
+    packer.write_all(&content)?;
+    Ok(store.put(&path(folder, &name)?, packer.finish()?.into()).await.map(drop)?)
+}
+
+fn local_history() -> Result<TimelineHistory> {
+    let names = disk::names("pg_wal")?;
+    let Some(name) = names.iter().rfind(|name| wal::is_history(name)) else {
+        return Ok(TimelineHistory::default());
+    };
+    Ok(TimelineHistory::parse(name, &fs::read_to_string(disk::data("pg_wal").join(name))?))
 }
 
 async fn get(store: &dyn ObjectStore, folder: &str, name: &str) -> Result<Option<Vec<u8>>> {
-    let packed = match store.get(&store::path(&format!("{folder}/wal/{name}.gz"))?).await {
+    let packed = match store.get(&path(folder, name)?).await {
         Err(object_store::Error::NotFound { .. }) => return Ok(None),
         found => found?.bytes().await?,
     };
     let mut bytes = Vec::new();
     GzDecoder::new(&packed[..])
         .read_to_end(&mut bytes)
-        .map_err(|error| Error::from(error).context("it is damaged"))?;
+        .map_err(|error| Error::from(error).context(format_args!("the archive's {name} is damaged")))?;
     Ok(Some(bytes))
 }
 
-/// Whether a file is a segment, or about one, from before `first`. The timeline does not count, and its history stays.
-pub fn is_before(name: &str, first: &str) -> bool {
-    number(name).zip(number(first)).is_some_and(|(number, first)| number < first)
-}
-
-/// Whether there is a whole segment between two. The last may hold no more than the start of a record.
-pub fn has_gap(reached: &str, last: &str) -> bool {
-    number(reached).zip(number(last)).is_some_and(|(reached, last)| reached + 1 < last)
-}
-
-fn number(name: &str) -> Option<u64> {
-    let part = |range| u64::from_str_radix(name.get(range)?, 16).ok();
-    Some(part(8..16)? * SEGMENTS_PER_LOG + part(16..24)?)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_segments_before_a_backups_first_expire_on_any_timeline() {
-        let expires = |name| is_before(name, "0000000200000001000000A0");
-        assert!(expires("00000001000000010000009F.gz") && expires("0000000300000000000000FF.partial.gz"));
-        assert!(!expires("0000000100000001000000A0.gz") && !expires("000000010000000200000000.gz"));
-        assert!(!expires("00000002.history.gz"));
-    }
-
-    #[test]
-    fn a_restore_that_ends_early_is_noticed() {
-        let ends_early = |last| has_gap("0000000100000000000000FF", last);
-        assert!(!ends_early("000000010000000100000000") && ends_early("000000020000000100000001"));
-    }
+pub fn path(folder: &str, name: &str) -> Result<object_store::path::Path> {
+    store::path(&format!("{folder}/wal/{name}.gz"))
 }

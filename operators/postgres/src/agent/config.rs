@@ -11,16 +11,21 @@ use windvane::{Error, Result, names};
 use super::{
     Options,
     disk::{self, data},
-    programs::{self, Control, Source},
+    programs::{Control, Source},
     protocol::{IDENTITY_FOLDER, PORT, RUN_FOLDER, Settings, Standing},
 };
-use crate::ledger::{Holder, Quorum};
+use crate::ledger::{Holder, Ledger, Quorum};
 
 /// Tells a session which configuration it has.
 pub const MARK: &str = "windvane.configuration";
 const FILE: &str = "postgresql.conf";
 /// A replica's only way to its primary. Once it is gone, no new WAL receiver can log in.
 const PASSWORD: &str = "pgpass";
+const CERTIFICATES: [&str; 3] = ["server.crt", "server.key", "clients.crt"];
+
+/// Exists once the operator has sent an order to this pod. A pod that was restored from a backup has the ledger of the
+/// original cluster on its volume, and must not write to that cluster's folder in the archive.
+pub const ORDERED: &str = "ordered";
 
 /// Those that a replica needs as high as the WAL's writer had them: each with its default, and with its
 /// name in the control file.
@@ -36,6 +41,8 @@ pub struct Config<'a> {
     pub options: &'a Options,
     pub standing: &'a Standing,
     pub settings: &'a Settings,
+    /// Without this, `pg_hba` has only the lines for the agent and the replicas.
+    pub admits_clients: bool,
     pub holder: Holder,
     /// Of a replica.
     pub control: Option<&'a Control>,
@@ -55,9 +62,7 @@ impl Config<'_> {
         let identity = ["tls.crt", "tls.key"].map(|name| Path::new(IDENTITY_FOLDER).join(name));
         let pair = self.options.certificate.as_deref().unwrap_or(&identity);
         // PostgreSQL refuses a key that others can read, as one in a Secret is.
-        let copies = ["server.crt", "server.key", "clients.crt"]
-            .into_iter()
-            .zip(pair.iter().chain(&self.options.authority));
+        let copies = CERTIFICATES.into_iter().zip(pair.iter().chain(&self.options.authority));
         let mut contents = BTreeMap::from([
             (FILE, self.parameters().into_bytes()),
             ("pg_hba.conf", self.hba().into_bytes()),
@@ -130,13 +135,10 @@ impl Config<'_> {
         let delays =
             ["max_standby_archive_delay", "max_standby_streaming_delay"].into_iter().filter(|_| leads);
         fixed.extend(delays.map(|name| (name, "0".to_owned())));
-        if let Some(folder) = &options.archive {
-            // Replicas too, or what an old primary had yet to archive would be missing.
-            fixed.push(("archive_mode", "always".to_owned()));
-            fixed.push((
-                "archive_command",
-                own_command(&format!("archive {folder}/{} %p", ledger.archive_uid())),
-            ));
+        // Replicas too, or what an old primary had yet to archive would be missing.
+        fixed.extend(options.archive.as_ref().map(|_| ("archive_mode", "always".to_owned())));
+        if let Some(folder) = archive_folder(options, ledger) {
+            fixed.push(("archive_command", own_command(&format!("archive {folder} %p"))));
         }
         if let Some(upstream) = &self.upstream {
             let (name, passfile) = (self.holder.to_string(), path(PASSWORD));
@@ -161,18 +163,29 @@ impl Config<'_> {
     }
 
     fn hba(&self) -> String {
-        let superuser = superuser(self.standing);
-        let mut lines = vec![format!("local all,replication \"{superuser}\" trust")];
-        // This is SCRAM, unless a standby cluster's source has stored the password otherwise. Rewinding
-        // needs a database.
-        let replicas = self
-            .standing
-            .replication
-            .iter()
-            .map(|it| format!("hostssl replication,postgres \"{}\" all md5", it.name));
-        lines.extend(replicas.chain(self.settings.hba.iter().cloned()));
+        let mut lines = own_hba_lines(self.standing);
+        if self.admits_clients {
+            lines.extend(self.settings.hba.iter().cloned());
+        }
         lines.join("\n") + "\n"
     }
+}
+
+/// The lines for the agent and the replicas, which come before the user's.
+pub fn own_hba_lines(standing: &Standing) -> Vec<String> {
+    let mut lines = vec![format!("local all,replication \"{}\" trust", superuser(standing))];
+    if let Some(login) = &standing.replication {
+        // `md5` means SCRAM, unless a standby cluster's source has stored the password otherwise. Rewinding needs a
+        // database.
+        lines.push(format!("hostssl replication,postgres \"{}\" all md5", login.name));
+    }
+    lines
+}
+
+/// The cluster's folder in its archive, if it has an archive and this pod may write there.
+pub fn archive_folder(options: &Options, ledger: &Ledger) -> Option<String> {
+    let folder = options.archive.as_ref().filter(|_| run(ORDERED).exists())?;
+    Some(format!("{folder}/{}", ledger.archive_uid()))
 }
 
 impl Files {
@@ -182,22 +195,25 @@ impl Files {
         }
         // The one with the mark comes last.
         let (marked, others): (Vec<_>, Vec<_>) = self.contents.iter().partition(|(name, _)| **name == FILE);
-        for (name, bytes) in others.into_iter().chain(marked) {
-            disk::write_private(&run("draft"), bytes)?;
-            fs::rename(run("draft"), run(name))?;
-        }
-        Ok(())
+        replace_files(others.into_iter().chain(marked))
     }
 
-    /// Has PostgreSQL read the parameters, with no effect.
-    pub async fn check(&self) -> Result<()> {
-        let trial = run("trial.conf");
-        disk::write_private(&trial, &self.contents[FILE])?;
-        let mut postgres = programs::command("postgres");
-        programs::output(postgres.args(["-C", "port"]).arg(format!("--config-file={}", trial.display())))
-            .await
-            .map(drop)
+    /// Writes the parameters to another `folder`, where a running PostgreSQL does not see them. They name the
+    /// certificates, so those are written to their own place.
+    pub fn write_for_trial(&self, folder: &Path) -> Result<()> {
+        let mut certificates = self.contents.clone();
+        certificates.retain(|name, _| CERTIFICATES.contains(name));
+        replace_files(certificates.iter())?;
+        disk::write_private(&folder.join(FILE), &self.contents[FILE]).map(drop)
     }
+}
+
+fn replace_files<'a>(files: impl Iterator<Item = (&'a &'static str, &'a Vec<u8>)>) -> Result<()> {
+    for (name, bytes) in files {
+        disk::write_private(&run("draft"), bytes)?;
+        fs::rename(run("draft"), run(name))?;
+    }
+    Ok(())
 }
 
 /// Empties what `ALTER SYSTEM` or a restore has written, which would override ours. Returns whether there was any.
@@ -210,23 +226,29 @@ pub fn drop_alterations() -> Result<bool> {
     Ok(is_altered)
 }
 
-/// Has a data folder's own configuration lead to ours, so that `pg_rewind` and the like find it too.
-/// `initdb`'s choices of locale are kept, and a stranger's settings are not.
-pub fn adopt() -> Result<()> {
-    let include = format!("\ninclude_if_exists '{}'\n", run(FILE).display());
-    if !fs::read(data(FILE)).is_ok_and(|text| text.ends_with(include.as_bytes())) {
-        fs::write(data(FILE), include)?;
+/// Whether the data directory's own configuration leads to ours, as it does in a copy of one of our clusters.
+pub fn is_adopted() -> bool {
+    fs::read(data(FILE)).is_ok_and(|text| text.ends_with(include().as_bytes()))
+}
+
+fn include() -> String {
+    format!("\ninclude_if_exists '{}'\n", run(FILE).display())
+}
+
+/// Has the data directory's own configuration lead to ours, so that `pg_rewind` and the like find it too. Another
+/// server's configuration is replaced by the lines in `defaults`, which the manifest's parameters override.
+pub fn adopt(defaults: &str) -> Result<()> {
+    if !is_adopted() {
+        fs::write(data(FILE), defaults.to_owned() + &include())?;
     }
     // Debian keeps it elsewhere.
     fs::File::options().append(true).create(true).open(data("pg_ident.conf"))?;
     drop_alterations().map(drop)
 }
 
-/// See [`adopt`].
+/// The same after `initdb`, whose choices of locale and time zone are kept.
 pub fn adopt_fresh() -> Result<()> {
-    let chosen = fs::read_to_string(data(FILE))?;
-    adopt()?;
-    Ok(fs::write(data(FILE), chosen + &fs::read_to_string(data(FILE))?)?)
+    adopt(&fs::read_to_string(data(FILE))?)
 }
 
 pub fn superuser(standing: &Standing) -> &str {
@@ -248,7 +270,7 @@ pub fn run(name: &str) -> PathBuf {
     Path::new(RUN_FOLDER).join(name)
 }
 
-fn line(name: &str, value: &str) -> String {
+pub fn line(name: &str, value: &str) -> String {
     let value = value.replace('\\', r"\\").replace('\'', "''").replace('\n', r"\n").replace('\r', r"\r");
     format!("{name} = '{value}'\n")
 }

@@ -7,16 +7,17 @@ use std::{
 
 use serde::Deserialize;
 use tokio::{sync::watch, time::sleep};
-use tokio_util::task::AbortOnDropHandle;
 use windvane::{Result, futures::FutureExt};
 
 use super::{
-    Options, archive, backups, catalog, config,
+    Options, backups, catalog, config,
+    job::Job,
+    lease,
     protocol::{ArchiveReport, Backups, Order, Report, Standing, Statement},
     running::SILENCE,
     session::Session,
 };
-use crate::ledger::{Ledger, Lsn, Phase};
+use crate::ledger::{Holder, Ledger, Lsn, Phase};
 
 /// A replica that is further behind would hold commits up.
 const MAX_LAG: Lsn = 16 << 20;
@@ -24,19 +25,16 @@ const CATALOG_RETRY: Duration = Duration::from_secs(10);
 /// What has been changed by hand is put right after this.
 const CATALOG_RESYNC: Duration = Duration::from_secs(600);
 
-/// Work in the background, which begins anew when what it is for changes.
-struct Job<For, T> {
-    purpose: For,
-    result: watch::Receiver<T>,
-    _task: AbortOnDropHandle<()>,
-}
-
 pub struct Leading {
     since: Instant,
     /// By process: a sender's last reply, and when that came.
     replies: BTreeMap<i32, (Option<String>, Instant)>,
     /// By name: when a replica that streams last replied, if that was lately.
     heard: BTreeMap<String, Instant>,
+    /// When each replica last replied, on the lease's clock.
+    pub lease_replies: BTreeMap<Holder, Duration>,
+    /// The position up to which a failover would keep this primary's WAL.
+    replicated: watch::Sender<Lsn>,
     checkpoint: Option<Job<(), bool>>,
     proof: Option<Job<u64, Option<Lsn>>>,
     catalog: Option<Job<Vec<Statement>, Option<catalog::Outcome>>>,
@@ -54,22 +52,6 @@ struct Sender {
     replied: Option<String>,
 }
 
-impl<For: PartialEq, T: Clone + Default> Job<For, T> {
-    /// Its latest result.
-    fn keep<F: Future<Output = ()> + Send + 'static>(
-        job: &mut Option<Self>,
-        purpose: For,
-        work: impl FnOnce(watch::Sender<T>) -> F,
-    ) -> T {
-        job.take_if(|job| job.purpose != purpose);
-        let start = || {
-            let (tell, result) = watch::channel(T::default());
-            Self { purpose, result, _task: AbortOnDropHandle::new(tokio::spawn(work(tell))) }
-        };
-        job.get_or_insert_with(start).result.borrow().clone()
-    }
-}
-
 impl Leading {
     pub fn new() -> Self {
         let (replies, heard, lags) = Default::default();
@@ -77,6 +59,8 @@ impl Leading {
             since: Instant::now(),
             replies,
             heard,
+            lease_replies: BTreeMap::new(),
+            replicated: watch::Sender::default(),
             checkpoint: None,
             proof: None,
             catalog: None,
@@ -96,6 +80,7 @@ impl Leading {
     ) -> Result<()> {
         let (ledger, superuser) = (&standing.ledger, config::superuser(standing).to_owned());
         let flushed = self.hear(session, ledger, report).await?;
+        self.replicated.send_replace(replicated(standing, &flushed));
         if ledger.is_standby || ledger.phase == Phase::Founding {
             return Ok(());
         }
@@ -132,14 +117,16 @@ impl Leading {
                 }
             });
         }
-        let folder = options.archive.as_ref().map(|folder| format!("{folder}/{}", ledger.archive_uid()));
-        match folder.zip(standing.backups.clone()) {
+        match config::archive_folder(options, ledger).zip(standing.backups.clone()) {
             Some((folder, plan)) => {
-                let work = |tell| {
-                    backups::keep_taking(folder.clone(), plan.clone(), superuser, standing.volume_bytes, tell)
-                };
-                let backups = Job::keep(&mut self.backups, (folder.clone(), plan.clone()), work);
-                report.archive = Some(ArchiveReport { wal_trouble: archive::trouble(), ..backups });
+                let purpose = (folder.clone(), plan.clone());
+                let replicated = self.replicated.subscribe();
+                let primary =
+                    backups::Primary { folder, superuser, volume_bytes: standing.volume_bytes, replicated };
+                let backups =
+                    Job::keep(&mut self.backups, purpose, |tell| backups::keep_taking(primary, plan, tell));
+                let archive = report.archive.get_or_insert_default();
+                (archive.last_backup, archive.backup_trouble) = (backups.last_backup, backups.backup_trouble);
             }
             None => self.backups = None,
         }
@@ -165,6 +152,8 @@ impl Leading {
             let reply = self.replies.entry(sender.pid).or_insert((None, now));
             if reply.0 != sender.replied {
                 *reply = (sender.replied.clone(), now);
+                self.lease_replies
+                    .extend(Holder::from_name(&sender.name).map(|holder| (holder, lease::clock())));
             }
             if sender.streams && now - reply.1 < SILENCE / 2 {
                 self.heard.insert(sender.name.clone(), reply.1);
@@ -198,6 +187,21 @@ impl Leading {
             .collect();
         Ok(flushed)
     }
+}
+
+/// How far as many replicas have flushed as a commit waits for, and at least one.
+fn replicated(standing: &Standing, flushed: &BTreeMap<String, Lsn>) -> Lsn {
+    if standing.seats.len() < 2 {
+        return Lsn::MAX;
+    }
+    let required = &standing.ledger.required;
+    let counts = |name: &str| {
+        required.acks == 0 || Holder::from_name(name).is_some_and(|holder| required.members.contains(&holder))
+    };
+    let mut positions =
+        Vec::from_iter(flushed.iter().filter(|(name, _)| counts(name)).map(|(_, position)| *position));
+    positions.sort_unstable();
+    positions.into_iter().nth_back(required.acks.saturating_sub(1)).unwrap_or(0)
 }
 
 /// A position past every commit that has not waited for `required`.

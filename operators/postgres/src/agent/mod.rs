@@ -3,18 +3,27 @@
 mod archive;
 mod backups;
 mod catalog;
+mod collations;
 mod config;
+pub mod decide;
 mod disk;
+mod drain;
+mod fallback;
 mod instance;
+mod job;
 mod leading;
+mod lease;
 mod metrics;
 mod postmaster;
+mod preflight;
 mod programs;
 pub mod protocol;
+mod restore;
 mod running;
 mod server;
 mod session;
 mod tasks;
+mod wal;
 
 use std::path::PathBuf;
 

@@ -1,6 +1,6 @@
 //! PostgreSQL's first process.
 
-use std::{process::Stdio, time::Duration};
+use std::{fs, os::unix::process::ExitStatusExt, process::Stdio, time::Duration};
 
 use nix::sys::signal::{SIGHUP, SigSet, SigmaskHow};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process};
@@ -18,9 +18,50 @@ use super::{disk, programs};
 /// A fast shutdown, an immediate one, and none, each with the time that it gets.
 const STOPS: [(Signal, u64); 3] = [(Signal::INT, 40), (Signal::QUIT, 10), (Signal::KILL, 5)];
 
+const KILLED: &str =
+    "it was killed with signal 9, as the OOM killer does when the container reaches its memory limit";
+
 pub struct Postmaster {
     child: Child,
-    cause: watch::Receiver<Option<String>>,
+    logged: watch::Receiver<Option<Ending>>,
+}
+
+/// Why PostgreSQL has ended.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Ending {
+    pub cause: String,
+    pub suspect: Suspect,
+}
+
+/// What may have made it end.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Suspect {
+    /// It has logged a fatal error outside WAL replay.
+    Settings,
+    /// WAL replay has failed, or the control file is damaged.
+    Data,
+    /// It was killed, or has logged no error.
+    Neither,
+}
+
+impl Ending {
+    /// What one more line of the log adds to the `last` explanation.
+    fn after(last: Option<&Self>, line: &str) -> Option<Self> {
+        // "The database system is…" is what clients are told meanwhile.
+        let is_fatal = line.contains("PANIC:  ")
+            || line.contains("FATAL:  ") && !line.contains("the database system is");
+        let message = program::shortened(programs::without_prefix(line));
+        if line.contains("was terminated by signal 9") {
+            Some(Self { cause: KILLED.to_owned(), suspect: Suspect::Neither })
+        } else if message.starts_with("startup process (PID") {
+            Some(Self { cause: last.map_or(message, |last| last.cause.clone()), suspect: Suspect::Data })
+        } else if is_fatal {
+            let suspect = if message.contains("control file") { Suspect::Data } else { Suspect::Settings };
+            Some(Self { cause: message, suspect })
+        } else {
+            None
+        }
+    }
 }
 
 impl Postmaster {
@@ -37,21 +78,16 @@ impl Postmaster {
         mask.thread_set_mask()?;
         let mut child = spawned?;
         let log = child.stderr.take().ok_or_else(|| Error::failed("postgres has no log"))?;
-        let (tell, cause) = watch::channel(None);
+        let (tell, logged) = watch::channel(None);
         tokio::spawn(async move {
             let mut log = BufReader::new(log).split(b'\n');
             while let Ok(Some(line)) = log.next_segment().await {
                 let line = String::from_utf8_lossy(&line);
                 eprintln!("{line}");
-                // The rest is what clients are told meanwhile.
-                if line.contains("PANIC:  ")
-                    || line.contains("FATAL:  ") && !line.contains("the database system is")
-                {
-                    tell.send_replace(Some(program::shortened(programs::without_prefix(&line))));
-                }
+                tell.send_modify(|last| *last = Ending::after(last.as_ref(), &line).or(last.take()));
             }
         });
-        Ok(Self { child, cause })
+        Ok(Self { child, logged })
     }
 
     pub fn reload(&self) {
@@ -59,11 +95,18 @@ impl Postmaster {
     }
 
     /// Why it has ended, if it has.
-    pub async fn ending(&mut self) -> Result<Option<String>> {
+    pub async fn ending(&mut self) -> Result<Option<Ending>> {
         let Some(status) = self.child.try_wait()? else { return Ok(None) };
         sleep(Duration::from_millis(100)).await;
-        let cause = self.cause.borrow().clone().filter(|_| status.code().is_some());
-        Ok(Some(cause.unwrap_or(status.to_string())))
+        let logged = self.logged.borrow().clone().filter(|_| status.code().is_some());
+        let is_killed = status.signal() == Some(Signal::KILL.as_raw());
+        let cause = if is_killed { KILLED.to_owned() } else { status.to_string() };
+        Ok(Some(logged.unwrap_or(Ending { cause, suspect: Suspect::Neither })))
+    }
+
+    /// `None` once it has been waited for.
+    pub fn pid(&self) -> Option<Pid> {
+        Pid::from_raw(self.child.id()?.try_into().ok()?)
     }
 
     /// A primary that shuts down in the middle of its crash recovery passes for clean, and `pg_rewind`
@@ -78,13 +121,21 @@ impl Postmaster {
     }
 
     fn signal(&self, signal: Signal) {
-        // It has an id only until it has been waited for.
-        let _ = self
-            .child
-            .id()
-            .and_then(|id| Pid::from_raw(id.try_into().ok()?))
-            .map(|id| kill_process(id, signal));
+        if let Some(pid) = self.pid() {
+            let _ = kill_process(pid, signal);
+        }
     }
+}
+
+/// The title of the startup process, which names the segment that it is replaying. Until PostgreSQL accepts
+/// connections, nothing else shows its progress.
+pub fn startup_title() -> Option<Vec<u8>> {
+    const STARTUP: &[u8] = b": startup ";
+    let mut titles = fs::read_dir("/proc")
+        .ok()?
+        .flatten()
+        .filter_map(|process| fs::read(process.path().join("cmdline")).ok());
+    titles.find(|title| title.windows(STARTUP.len()).any(|part| part == STARTUP))
 }
 
 /// The agent is the container's first process, and so inherits a dead postmaster's children. Call it only
@@ -95,9 +146,26 @@ pub fn reap() {
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::process::ExitStatusExt;
-
     use super::*;
+
+    #[test]
+    fn an_oom_kill_is_blamed_on_neither_the_settings_nor_the_data() {
+        let suspect = |log: &[&str]| {
+            let ending = log.iter().fold(None, |last, line| Ending::after(last.as_ref(), line).or(last));
+            ending.unwrap().suspect
+        };
+        let aborting = "LOG:  aborting startup due to startup process failure";
+        assert_eq!(
+            suspect(&["LOG:  startup process (PID 9) was terminated by signal 9: Killed", aborting]),
+            Suspect::Neither
+        );
+        let crashed = "LOG:  startup process (PID 9) was terminated by signal 6: Aborted";
+        assert_eq!(
+            suspect(&["PANIC:  could not locate a valid checkpoint record", crashed, aborting]),
+            Suspect::Data
+        );
+        assert_eq!(suspect(&["FATAL:  could not map anonymous shared memory"]), Suspect::Settings);
+    }
 
     #[tokio::test]
     async fn a_reload_does_not_kill_one_that_has_no_handler_yet() {

@@ -1,12 +1,15 @@
 //! PostgreSQL's programs, and how they are told where to connect.
 
-use std::{collections::BTreeMap, env};
+use std::{collections::BTreeMap, env, fs};
 
 use tokio::process::Command;
 use windvane::{Error, Result};
 use windvane_stateful::program;
 
-use super::protocol::{Address, DATA_FOLDER, Login};
+use super::{
+    protocol::{Address, DATA_FOLDER, Login},
+    wal,
+};
 use crate::ledger::Lsn;
 
 /// Without the user's `PG…` variables, which could send it elsewhere or give it a password.
@@ -44,6 +47,14 @@ pub async fn major() -> Result<u8> {
     number.ok_or_else(|| Error::failed(format_args!("{version:?} is no version of PostgreSQL")))
 }
 
+/// Tells images apart by their operating system and their build of PostgreSQL, which decide the collations.
+pub fn image_fingerprint() -> String {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let binary = env::split_paths(&path).find_map(|folder| folder.join("postgres").metadata().ok());
+    let build = binary.map(|binary| (binary.len(), binary.modified().ok()));
+    format!("{build:?} {}", fs::read_to_string("/etc/os-release").unwrap_or_default())
+}
+
 /// What `pg_controldata` says.
 #[derive(Default)]
 pub struct Control(BTreeMap<String, String>);
@@ -59,10 +70,14 @@ impl Control {
         self.0.get(name).map(String::as_str)
     }
 
+    /// The segment at which crash recovery would start.
+    pub fn redo_segment(&self) -> Option<&str> {
+        self.field("Latest checkpoint's REDO WAL file")
+    }
+
     /// Just past the start of a primary's last record, if it has shut down cleanly.
     pub fn end(&self) -> Option<Lsn> {
-        let (high, low) = self.field("Latest checkpoint location")?.split_once('/')?;
-        let checkpoint = Lsn::from_str_radix(high, 16).ok()? << 32 | Lsn::from_str_radix(low, 16).ok()?;
+        let checkpoint = wal::parse_lsn(self.field("Latest checkpoint location")?)?;
         (self.field("Database cluster state")? == "shut down").then_some(checkpoint + 1)
     }
 }
@@ -106,7 +121,24 @@ impl Source<'_> {
 
     /// Whether it would let a replica in.
     pub async fn probe(&self) -> Result<()> {
+        self.replication_command("IDENTIFY_SYSTEM").await.map(drop)
+    }
+
+    /// The value of one of its parameters.
+    pub async fn show(&self, parameter: &str) -> Result<String> {
+        Ok(self.replication_command(&format!("SHOW {parameter}")).await?.trim().to_owned())
+    }
+
+    async fn replication_command(&self, command: &str) -> Result<String> {
         let mut psql = self.command("psql", "--dbname", &[("replication", "true")]);
-        output(psql.args(["--no-psqlrc", "--no-password", "--command=IDENTIFY_SYSTEM"])).await.map(drop)
+        output(psql.args([
+            "--no-psqlrc",
+            "--no-password",
+            "--no-align",
+            "--tuples-only",
+            "--command",
+            command,
+        ]))
+        .await
     }
 }

@@ -1,7 +1,10 @@
 //! What the operator and its agents say to each other. A newer operator must understand an older
 //! agent, and the [`Standing`] is stored on volumes: fields may only be added, with defaults.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize};
 use windvane::jiff::Timestamp;
@@ -27,6 +30,18 @@ pub const ORIGIN: &str = "origin";
 pub const REPORT: &str = "/report";
 pub const ORDER: &str = "/order";
 pub const ASSIGNMENT: &str = "/assignment";
+pub const RENEWAL: &str = "/renewal";
+
+/// A primary that has replicas serves for this long after it last heard from the operator or from a replica.
+pub const LEASE: Duration = Duration::from_secs(10);
+
+/// The operator's word that the primary of `term` had not been deposed when its agent's clock read `clock`. The lease
+/// runs from that reading, so a request that was held up in the network extends nothing.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Renewal {
+    pub term: u32,
+    pub clock: Duration,
+}
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Order {
@@ -52,6 +67,10 @@ pub struct Standing {
     /// Those for which the primary keeps WAL.
     pub seats: BTreeSet<Seat>,
     pub settings: Settings,
+    /// The settings that the whole cluster last ran with, if it has run with any.
+    pub good_settings: Option<Settings>,
+    /// Whether the primary may serve only while it has a [`LEASE`].
+    pub needs_lease: bool,
     pub volume_bytes: u64,
     pub backups: Option<Backups>,
 }
@@ -70,10 +89,12 @@ pub struct Address {
     pub slot: Option<String>,
 }
 
+pub type Parameters = BTreeMap<String, String>;
+
 /// What a user can get wrong.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Settings {
-    pub parameters: BTreeMap<String, String>,
+    pub parameters: Parameters,
     pub hba: Vec<String>,
 }
 
@@ -143,9 +164,20 @@ pub struct Report {
     pub position: Option<Lsn>,
     /// `None` until the settings are in force.
     pub needs_restart: Option<bool>,
-    /// Why it runs on earlier settings.
+    /// Quotes the settings that are not in force, with PostgreSQL's errors.
     pub refusal: Option<String>,
+    pub rejected_parameters: BTreeSet<String>,
+    pub is_hba_rejected: bool,
     pub trouble: Option<String>,
+    /// Why PostgreSQL runs and lets no client in.
+    pub closed: Option<Closed>,
+    pub is_volume_full: bool,
+    /// The agent's clock, for a [`Renewal`]. An agent of release 0.1.0 has none.
+    pub clock: Option<Duration>,
+    /// How long ago it could last have replied to a primary.
+    pub detached_for: Option<Duration>,
+    pub archive: Option<ArchiveReport>,
+    pub restored: Option<Restored>,
 
     /// Of a replica: whether the primary has said anything lately, or has had no time to.
     pub hears_primary: bool,
@@ -163,12 +195,42 @@ pub struct Report {
     pub can_rewind: bool,
     /// Of the primary: how the order's catalog went, once that is known.
     pub catalog: Option<Result<(), String>>,
-    pub archive: Option<ArchiveReport>,
+}
+
+/// Why an instance lets in only its agent, its replicas and the superuser on the local socket.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Closed {
+    /// It has yet to check its collations, or to load `pg_hba`.
+    Starting,
+    /// A primary that hears from neither the operator nor a replica.
+    NoLease,
+    /// A replica on which these indexes are sorted by another version of their collation.
+    Collations(String),
+    /// A primary that is rebuilding such indexes.
+    Reindexing(String),
+}
+
+/// Which backup a cluster was created from. It is stored, so later releases must go on reading it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Restored {
+    pub archive_uid: String,
+    pub backup_finished: Timestamp,
+    /// `None` if the WAL after the backup had no commit.
+    pub last_commit: Option<Timestamp>,
+}
+
+/// A file in the cluster's folder that its instances cannot have written in their current history.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ArchiveConflict {
+    pub archive_uid: String,
+    pub file: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ArchiveReport {
+    pub conflict: Option<ArchiveConflict>,
     pub wal_trouble: Option<String>,
     pub backup_trouble: Option<String>,
     pub last_backup: Option<Timestamp>,
@@ -193,6 +255,10 @@ pub enum State {
 }
 
 impl Report {
+    pub fn is_from_release_0_1_0(&self) -> bool {
+        self.clock.is_none()
+    }
+
     pub fn revision(&self) -> u64 {
         self.ledger.as_ref().map_or(0, |ledger| ledger.revision)
     }

@@ -4,13 +4,19 @@ use std::time::{Duration, Instant};
 
 use postgres_protocol::escape::escape_literal;
 use serde::Deserialize;
-use windvane::Result;
+use tokio::sync::watch;
+use windvane::{Error, Result};
 
 use super::{
+    collations::{self, Verdict},
     config::{self, MARK},
+    decide::STANDSTILL,
+    instance::Inbox,
+    job::Job,
     leading::Leading,
-    postmaster::Postmaster,
-    protocol::{Settings, Standing},
+    lease::Watchdog,
+    postmaster::{self, Postmaster},
+    protocol::Standing,
     session::Session,
 };
 use crate::ledger::Lsn;
@@ -19,12 +25,20 @@ use crate::ledger::Lsn;
 pub const SILENCE: Duration = Duration::from_secs(5);
 /// Recovery looks at the volume again each second, and only then finds what a receiver wrote last.
 const LAST_LOOK: Duration = Duration::from_millis(1500);
+/// Clients are still connected during the checkpoint before a shutdown, so it must end within the lease.
+const LAST_CHECKPOINT: Duration = Duration::from_secs(8);
 const SLOTS_PERIOD: Duration = Duration::from_secs(10);
 
 pub struct Running {
     pub postmaster: Postmaster,
-    /// What it was started with.
-    pub settings: Settings,
+    pub watchdog: Watchdog,
+    /// Whether a `pg_hba` that lets clients in is known to be in force.
+    pub is_open: bool,
+    /// Whether a `pg_hba` that lets clients in has been written, and no later one is known to have put them out.
+    pub may_have_clients: bool,
+    pub collations: Verdict,
+    /// Its purpose says whether it rebuilds indexes, or only looks.
+    collations_job: Option<Job<bool, Verdict>>,
     /// Whether it has let the agent in.
     pub has_opened: bool,
     pub is_promoting: bool,
@@ -33,6 +47,9 @@ pub struct Running {
     pub heard: Instant,
     /// When it last received or replayed anything.
     pub moved: Instant,
+    /// When recovery was last seen waiting for WAL.
+    starved: Option<Instant>,
+    startup_title: Option<Vec<u8>>,
     idle_since: Instant,
     follows: bool,
     session: Option<Session>,
@@ -66,15 +83,30 @@ pub struct Sample {
 pub struct Checked {
     mark: String,
     pub needs_restart: bool,
-    pub hba_error: Option<String>,
+    pub hba_error: Option<HbaError>,
+}
+
+/// The first line of `pg_hba.conf` that cannot be loaded.
+#[derive(Clone, Deserialize)]
+pub struct HbaError {
+    pub line_number: usize,
+    pub error: String,
 }
 
 impl Running {
-    pub fn start(settings: Settings) -> Result<Self> {
+    pub fn start(inbox: watch::Receiver<Inbox>, admits_clients: bool) -> Result<Self> {
         let now = Instant::now();
+        let postmaster = Postmaster::start()?;
+        let pid = postmaster.pid().ok_or_else(|| Error::failed("PostgreSQL has no process ID"))?;
         Ok(Self {
-            postmaster: Postmaster::start()?,
-            settings,
+            postmaster,
+            watchdog: Watchdog::start(pid, inbox),
+            is_open: false,
+            may_have_clients: admits_clients,
+            collations: None,
+            collations_job: None,
+            starved: None,
+            startup_title: None,
             has_opened: false,
             is_promoting: false,
             leading: None,
@@ -96,6 +128,10 @@ impl Running {
             None => {
                 // A backend's crash has the same postmaster begin its recovery anew.
                 (self.last, self.is_promoting) = (Sample::default(), false);
+                let title = postmaster::startup_title();
+                if title != self.startup_title {
+                    (self.startup_title, self.moved) = (title, Instant::now());
+                }
                 Session::open(config::superuser(standing), "postgres").await?
             }
         };
@@ -108,6 +144,37 @@ impl Running {
         if !std::mem::replace(&mut self.follows, follows) && follows {
             (self.heard, self.moved) = (Instant::now(), Instant::now());
         }
+    }
+
+    /// Whether it should be streaming, and has nothing left to replay.
+    pub fn is_waiting_for_wal(&self) -> bool {
+        self.follows && self.starved.is_some_and(|seen| seen.elapsed() < STANDSTILL)
+    }
+
+    /// Keeps [`Self::collations`] up to date.
+    pub fn check_collations(&mut self, standing: &Standing, is_writable: bool) {
+        let superuser = config::superuser(standing).to_owned();
+        let major = standing.ledger.major;
+        let verdict = Job::keep(&mut self.collations_job, is_writable, async move |tell| match is_writable {
+            true => collations::repair_as_primary(superuser, major, tell).await,
+            false => collations::watch_as_replica(superuser, major, tell).await,
+        });
+        if verdict.is_some() {
+            self.collations = verdict;
+        }
+    }
+
+    /// Ends the sessions that a closed `pg_hba` would not let in. A commit that is waiting for a replica gets no answer.
+    pub async fn disconnect_clients(&mut self, session: &Session, standing: &Standing) -> Result<()> {
+        let replicator = standing.replication.as_ref().map_or("", |login| &login.name);
+        let query = format!(
+            "select pg_terminate_backend(pid) from pg_stat_activity
+             where backend_type in ('client backend', 'walsender') and datname is not null and usename <> {}
+               and (client_addr is not null or usename <> session_user)",
+            escape_literal(replicator)
+        );
+        self.may_have_clients = !session.rows::<serde::de::IgnoredAny>(&query).await?.is_empty();
+        Ok(())
     }
 
     pub fn keep(&mut self, session: Session) {
@@ -144,8 +211,11 @@ impl Running {
         if sample.streams && sample.last_message != self.last.last_message {
             self.heard = Instant::now();
         }
-        if !is_known || sample.position != self.last.position {
+        if sample.position != self.last.position || sample.replayed != self.last.replayed {
             self.moved = Instant::now();
+        }
+        if sample.is_starved {
+            self.starved = Some(Instant::now());
         }
         self.last = sample.clone();
         Ok(sample)
@@ -161,7 +231,7 @@ impl Running {
             "select current_setting('{MARK}') as mark,
                     exists(select from pg_settings where pending_restart
                            and (source = 'configuration file' or name in (select name from pg_file_settings))) as needs_restart,
-                    (select min(error) from pg_hba_file_rules) as hba_error"
+                    (select to_json(rule) from pg_hba_file_rules rule where error is not null limit 1) as hba_error"
         );
         Ok(self.checked.insert(session.row(&query).await?).clone())
     }
@@ -193,10 +263,13 @@ impl Running {
     /// `has_clients`: the shutdown's own checkpoint, during which they are kept out, is then made short.
     pub async fn stop(mut self, has_clients: bool) {
         self.leading = None;
+        self.collations_job = None;
         let is_open = self.session.is_some();
         if let Some(session) = self.session.take().filter(|_| has_clients) {
-            let _ = tokio::time::timeout(Duration::from_secs(15), session.run("checkpoint")).await;
+            let _ = tokio::time::timeout(LAST_CHECKPOINT, session.run("checkpoint")).await;
         }
+        // A shutdown disconnects the clients first, and may then take longer than the lease.
+        self.watchdog.guard(None);
         self.postmaster.stop(is_open).await;
     }
 }

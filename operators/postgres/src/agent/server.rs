@@ -13,10 +13,10 @@ use windvane_stateful::{
 use super::{
     Options,
     instance::{Inbox, Instance, Outbox},
-    metrics,
+    lease, metrics,
     protocol::{
-        AGENT_PORT, ASSIGNMENT, Assignment, IDENTITY_FOLDER, ORDER, Order, PLAIN_PORT, REPORT, Report, State,
-        Task,
+        AGENT_PORT, ASSIGNMENT, Assignment, IDENTITY_FOLDER, ORDER, Order, PLAIN_PORT, RENEWAL, REPORT,
+        Renewal, Report, State, Task,
     },
 };
 
@@ -52,7 +52,8 @@ pub async fn run(options: Options) -> Result<()> {
 impl Server {
     async fn obey(self, request: Request) -> Answer {
         match request.uri().path() {
-            REPORT => answer(Ok(self.report())),
+            REPORT => answer(Ok(Report { clock: Some(lease::clock()), ..self.report() })),
+            RENEWAL => answer(agent::body(request, MAX_ORDER).await.map(|renewal| self.renew(renewal))),
             ORDER => answer(agent::body(request, MAX_ORDER).await.and_then(|order| self.take(order))),
             ASSIGNMENT => answer(agent::body(request, MAX_ORDER).await.and_then(|task| self.assign(task))),
             path => answer(Err::<(), _>(Error::failed(format_args!("this agent has no {path}")))),
@@ -64,9 +65,19 @@ impl Server {
             return agent::metrics(metrics::render(&self.outbox.borrow()));
         }
         // A replica goes on serving reads while it has no primary.
-        let Report { state, is_stuck, .. } = self.report();
-        let serves = matches!(state, State::Leading | State::Following | State::Detached) && !is_stuck;
+        let Report { state, is_stuck, closed, .. } = self.report();
+        let is_in_role = matches!(state, State::Leading | State::Following | State::Detached);
+        let serves = is_in_role && !is_stuck && closed.is_none();
         answer(if serves { Ok(()) } else { Err(Error::failed(format_args!("{state:?}"))) })
+    }
+
+    /// The agent's loop reads the renewal at its next turn, and is woken only for the first of a term.
+    fn renew(&self, Renewal { term, clock }: Renewal) {
+        self.inbox.send_if_modified(|inbox| {
+            let is_first = inbox.renewal.is_none_or(|(last, _)| last < term);
+            inbox.renewal = inbox.renewal.max(Some((term, clock.min(lease::clock()))));
+            is_first
+        });
     }
 
     fn report(&self) -> Report {

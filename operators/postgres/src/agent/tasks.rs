@@ -1,25 +1,36 @@
 //! The ways in which PostgreSQL's folder is filled. Each leaves it durable, or unfinished.
 
-use std::{fs, time::Duration};
+use std::{fs, path::Path};
 
-use tokio::time::sleep;
-use windvane::{Error, Result, jiff::Timestamp};
+use windvane::{Error, Result};
 
 use super::{
-    archive, backups,
     config::{self, Config},
-    disk::{self, data},
-    postmaster::Postmaster,
+    disk::{self, COPY_FOLDER, data},
     programs::{self, Source, output},
-    protocol::{DATA_FOLDER, Origin},
-    session::Session,
+    protocol::{DATA_FOLDER, Origin, Parameters, Restored},
+    restore,
 };
 
-/// `config` is for a recovery.
-pub async fn found(origin: &Origin, config: Config<'_>) -> Result<()> {
+/// The parameters that decide how a server reads and writes text, dates and numbers. A server that is moved here keeps
+/// them, or the same query would give another result.
+const LOCALE_PARAMETERS: [&str; 8] = [
+    "datestyle",
+    "default_text_search_config",
+    "intervalstyle",
+    "lc_monetary",
+    "lc_numeric",
+    "lc_time",
+    "timezone",
+    "timezone_abbreviations",
+];
+
+/// `config` is for a recovery. Returns which backup has been restored, if any.
+pub async fn found(origin: &Origin, config: Config<'_>) -> Result<Option<Restored>> {
     let (ledger, superuser) = (&config.standing.ledger, config::superuser(config.standing));
     disk::clear()?;
     disk::make_private()?;
+    let mut restored = None;
     match origin {
         Origin::Nothing(arguments) => {
             let mut initdb = programs::command("initdb");
@@ -32,28 +43,71 @@ pub async fn found(origin: &Origin, config: Config<'_>) -> Result<()> {
             config::adopt_fresh()?;
         }
         Origin::Server(address, login) => {
-            copy(&Source { address, login, is_ours: false }).await?;
+            let source = Source { address, login, is_ours: false };
+            copy(&source, DATA_FOLDER).await?;
             check_major(ledger.major)?;
-            config::adopt()?;
+            adopt_with_locale_of(&source, &config.standing.settings.parameters).await?;
             match ledger.is_standby {
                 true => make_replica().await?,
                 false => disk::remove(data("standby.signal"))?,
             }
         }
         Origin::Archive { uid, moment } => {
-            let folder = backups::unpack(uid.as_deref(), *moment).await?;
+            let backup = restore::unpack(uid.as_deref(), *moment).await?;
             check_major(ledger.major)?;
-            config::adopt()?;
-            recover(config, &folder, *moment).await?;
+            config::adopt("")?;
+            let last_commit = restore::recover(config, &backup.archive_uid, *moment).await?;
+            restored = Some(Restored { last_commit, ..backup });
         }
     }
+    disk::sync().await?;
+    Ok(restored)
+}
+
+/// `overridden` are the manifest's parameters.
+async fn adopt_with_locale_of(source: &Source<'_>, overridden: &Parameters) -> Result<()> {
+    if config::is_adopted() {
+        return config::adopt("");
+    }
+    let mut defaults = String::new();
+    for name in LOCALE_PARAMETERS.into_iter().filter(|name| !overridden.contains_key(*name)) {
+        let value = source.show(name).await?;
+        let check = output(programs::command("postgres").args([
+            "-C",
+            "port",
+            "--config-file=/dev/null",
+            "-c",
+            &format!("{name}={value}"),
+        ]))
+        .await;
+        check.map_err(|error| {
+            error.context(format_args!(
+                "the source has {name} = '{value}', so set another value in postgresql.parameters"
+            ))
+        })?;
+        defaults += &config::line(name, &value);
+    }
+    config::adopt(&defaults)
+}
+
+/// Makes a complete and durable replica in [`COPY_FOLDER`]. After a failure, what it has copied is still there.
+pub async fn copy_beside(source: &Source<'_>) -> Result<()> {
+    copy(source, COPY_FOLDER).await?;
+    fs::write(Path::new(COPY_FOLDER).join("standby.signal"), "")?;
     disk::sync().await
 }
 
-pub async fn copy(source: &Source<'_>) -> Result<()> {
-    disk::make_private()?;
+async fn copy(source: &Source<'_>, folder: &str) -> Result<()> {
     let mut copy = source.command("pg_basebackup", "--dbname", &[]);
-    copy.args(["--pgdata", DATA_FOLDER, "--checkpoint=fast", "--no-sync", "--no-manifest", "--no-password"]);
+    copy.args([
+        "--pgdata",
+        folder,
+        "--checkpoint=fast",
+        "--no-clean",
+        "--no-sync",
+        "--no-manifest",
+        "--no-password",
+    ]);
     output(copy.args(source.address.slot.iter().map(|slot| format!("--slot={slot}")))).await.map(drop)
 }
 
@@ -67,46 +121,6 @@ pub async fn make_replica() -> Result<()> {
         fs::write(data("standby.signal"), "")?;
     }
     disk::sync().await
-}
-
-/// Replays the archive up to a moment, or to its end, with no client let in.
-async fn recover(config: Config<'_>, folder: &str, moment: Option<Timestamp>) -> Result<()> {
-    let target = moment.map(|moment| moment.strftime("%F %T%.6f+00").to_string());
-    let overrides = [
-        ("listen_addresses", String::new()),
-        // It then opens only when it is through, and needs none of the source's limits.
-        ("hot_standby", "off".to_owned()),
-        ("max_prepared_transactions", "1000".to_owned()),
-        ("restore_command", config::own_command(&format!("fetch {folder} %f %p"))),
-        ("recovery_target_time", target.unwrap_or_default()),
-        ("recovery_target_action", "promote".to_owned()),
-    ];
-    let superuser = config::superuser(config.standing);
-    Config { overrides: &overrides, ..config }.render()?.write()?;
-    fs::write(data("recovery.signal"), "")?;
-    let (last, mut postmaster) = (backups::last_segment(folder).await?, Postmaster::start()?);
-    let reached = loop {
-        if let Ok(session) = Session::open(superuser, "postgres").await {
-            break session.run("select pg_walfile_name(pg_last_wal_replay_lsn() - 1)").await;
-        }
-        match postmaster.ending().await? {
-            Some(cause) if cause.contains("before configured recovery target") => {
-                return Err(Error::failed(
-                    "the archive has no commit after clone.timestamp, so it may lack some before: wait, or name an earlier moment",
-                ));
-            }
-            Some(cause) => return Err(Error::failed(cause).context("cannot restore")),
-            None => sleep(Duration::from_millis(200)).await,
-        }
-    };
-    postmaster.stop(true).await;
-    // PostgreSQL takes a missing segment for the end.
-    match reached?.zip(last).filter(|(reached, last)| moment.is_none() && archive::has_gap(reached, last)) {
-        Some((reached, last)) => Err(Error::failed(format_args!(
-            "the archive goes on to {last}, but lacks the WAL after {reached}: name a moment before that in clone.timestamp"
-        ))),
-        None => Ok(()),
-    }
 }
 
 fn check_major(wanted: u8) -> Result<()> {

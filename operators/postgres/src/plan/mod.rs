@@ -2,13 +2,16 @@
 
 mod election;
 mod quorum;
+mod settings;
 #[cfg(test)]
 mod tests;
 mod upkeep;
 mod view;
+mod witnesses;
 
 use std::{collections::BTreeSet, time::Duration};
 
+pub use settings::good_settings;
 pub use view::*;
 
 pub use crate::agent::protocol::Task;
@@ -17,8 +20,11 @@ use crate::ledger::{Ledger, Lsn, Phase, Quorum, Seat};
 /// How long an agent that answers is given to obey a ledger, and a primary to stop cleanly.
 const TO_OBEY: Duration = Duration::from_secs(10);
 const TO_STOP: Duration = Duration::from_secs(70);
-/// A replica of an earlier term that has not opened by then is copied anew.
+/// A replica of an earlier term that has not opened by then is copied anew, if its agent is of release 0.1.0 and so
+/// cannot tell whether it is making progress.
 const TO_RECOVER: Duration = Duration::from_secs(900);
+/// The default of `maximum_lag_on_failover`.
+pub const DEFAULT_MAX_LAG: u64 = 32 << 20;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Step {
@@ -41,30 +47,70 @@ pub enum Change {
     Recovered,
     Required,
     Proven,
-    Failover,
-    Switchover,
+    Witnesses,
+    Failover(Failure),
+    Switchover(SwitchoverCause),
     /// With what may have been lost.
     Promoted(Option<Loss>),
     /// The election is off, and the primary goes on.
     Reinstated,
     /// A switchover was asked for to the primary itself.
     Met,
+    /// A failover was forced, and the primary has come back first.
+    ForceWithdrawn,
+    /// The cluster gets a new folder in its archive.
+    ArchiveForked(ForkCause),
 }
 
-/// Bytes of WAL that the old primary was seen to have, and the new one lacks. It may have written more.
+/// Why the primary is being replaced.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Loss(pub u64);
+pub enum Failure {
+    DataLost,
+    PodDeleted,
+    PodEvicted,
+    /// Its pod exists, and the kubelet says that its container is not running.
+    ContainerDown,
+    /// Its agent answers, and PostgreSQL does not serve.
+    PostgresDown,
+    Unreachable,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum SwitchoverCause {
+    Requested,
+    /// Its node is being drained or has lost the control plane, or its pod or PVC is being deleted.
+    Leaving,
+    ScaledAway,
+    Rollout,
+    StandbyPromoted,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ForkCause {
+    Restored,
+    /// The instance in this seat has found another history's WAL in the folder.
+    Conflict(Seat),
+}
+
+/// Bytes of WAL that the old primary was seen to have, and the new one lacks. It may have written more. `None` if its
+/// position was never recorded.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Loss(pub Option<u64>);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Awaited {
     ToStart(Seat),
     ToCatchUp(Seat),
+    /// It runs, and lets no client in.
+    ToOpen(Seat),
     ToGo(Seat),
     /// The ledger is missing, and this one's copy may be the latest.
     ToTell(Seat),
     Orders(Seat),
     Quorum,
     Detachment,
+    /// The old primary may be running out of reach, until its lease ends.
+    LeaseEnd,
     Heir,
 }
 
@@ -79,6 +125,10 @@ pub enum Impasse {
     NoData,
     /// By this many bytes.
     Lagging(u64),
+    /// The primary's position was never recorded.
+    LagUnknown,
+    /// This silent replica may still be following the primary, which would then still take writes.
+    MayStillServe(Seat),
 }
 
 pub fn next(wish: &Wish, view: &View) -> Step {
@@ -98,6 +148,10 @@ pub fn next(wish: &Wish, view: &View) -> Step {
             let scene = Scene { wish, view, ledger };
             match ledger.phase {
                 Phase::Founding => found(scene),
+                _ if view.shares_archive => {
+                    let forked = ledger.amended(|next| next.founder.clone_from(&wish.uid));
+                    Step::Record(forked, Change::ArchiveForked(ForkCause::Restored))
+                }
                 Phase::Electing { heir } => election::decide(scene, heir),
                 Phase::Ruling if scene.leader().is_none() => election::consider(scene),
                 Phase::Ruling => upkeep::next(scene),
@@ -126,8 +180,11 @@ pub fn seats(wish: &Wish, view: &View) -> BTreeSet<Seat> {
 }
 
 /// Whether an agent may be sent the ledger now. In a switchover the replicas stay attached until the
-/// primary has stopped, so that they get all its WAL.
+/// primary has stopped, so that they get all its WAL. A restored pod starts archiving at its first order.
 pub fn may_inform(view: &View, ledger: &Ledger, seat: Seat) -> bool {
+    if view.shares_archive && view.ledger.as_ref().is_none_or(|seen| seen.founder == ledger.founder) {
+        return false;
+    }
     let is_stopping = |report: &Report| matches!(report.state, State::Leading | State::Stopping);
     let is_overdue = view.age > TO_STOP && view.ledger.as_ref() == Some(ledger);
     let primary = view.place(ledger.primary.seat).report.as_ref();
@@ -137,13 +194,32 @@ pub fn may_inform(view: &View, ledger: &Ledger, seat: Seat) -> bool {
         || is_overdue
 }
 
-/// What to keep as [`View::last_seen`]. It moves in strides, since each costs a write.
-pub fn last_seen(wish: &Wish, view: &View) -> Lsn {
-    let (Some(ledger), Durability::Asynchronous { max_lag }) = (&view.ledger, wish.durability) else {
-        return 0;
+/// The instance whose lease the operator renews under `ledger`, if any.
+pub fn lease_holder<'a>(view: &'a View, ledger: &Ledger) -> Option<&'a Report> {
+    let is_known_to_be_latest = view.reports().all(|report| report.revision() <= ledger.revision);
+    let primary = view.reports().find(|report| report.holder == ledger.primary);
+    primary.filter(|_| is_known_to_be_latest && !ledger.is_electing())
+}
+
+/// Whether the primary needs a lease: only if there is, or is going to be, another instance that could replace it.
+pub fn needs_lease(ledger: &Ledger, seats: &BTreeSet<Seat>) -> bool {
+    seats.len() > 1 && !ledger.is_standby
+}
+
+/// What to keep as [`View::last_seen`] after `step`. Each change costs a write, so it moves in strides while every
+/// replica is in step.
+pub fn last_seen(wish: &Wish, view: &View, step: &Step) -> Option<Lsn> {
+    if let Step::Record(next, Change::Promoted(_)) = step {
+        return Some(next.fork);
+    }
+    let scene = Scene { wish, view, ledger: view.ledger.as_ref().filter(|_| view.places.len() > 1)? };
+    let Some(position) = scene.leader().and_then(|leader| leader.position) else { return view.last_seen };
+    let stride = match wish.durability {
+        _ if scene.in_step().len() + 1 < view.places.len() => 0,
+        Durability::Asynchronous { max_lag } => max_lag / 8,
+        Durability::Synchronous { .. } => DEFAULT_MAX_LAG / 8,
     };
-    let position = Scene { wish, view, ledger }.leader().and_then(|leader| leader.position);
-    position.filter(|position| position.abs_diff(view.last_seen) > max_lag / 8).unwrap_or(view.last_seen)
+    view.last_seen.filter(|last| last.abs_diff(position) <= stride).or(Some(position))
 }
 
 /// With no ledger, or with one that is behind an agent's, as after the API server's own restore.
@@ -157,9 +233,13 @@ fn begin(wish: &Wish, view: &View) -> Step {
     // A later ledger than any of these has reached nobody, and so has had no effect.
     let latest = view.reports().filter_map(|report| report.ledger.as_ref()).max_by_key(|it| it.revision);
     let Some(first) = view.reports().next() else { return Step::Wait(Awaited::ToStart(0)) };
+    let forget_proofs = |ledger: &mut Ledger| {
+        ledger.proven = Quorum::default();
+        ledger.witnesses.is_in_force = false;
+    };
     match latest {
         // Unless its last reader has lost that volume. So nothing is taken as proven.
-        Some(latest) => Step::Record(latest.amended(|it| it.proven = Quorum::default()), Change::Recovered),
+        Some(latest) => Step::Record(latest.amended(forget_proofs), Change::Recovered),
         None => Step::Record(founding(wish, &Ledger::default(), first), Change::Founding),
     }
 }

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-pub use crate::agent::protocol::{Report, State};
+pub use crate::agent::protocol::{Closed, Report, State};
 use crate::ledger::{Holder, Ledger, Lsn, Seat};
 
 /// What the manifest asks for.
@@ -19,6 +19,8 @@ pub struct Wish {
     pub uid: String,
     /// The latest request, and the seat that it names.
     pub switchover: Option<(String, Option<Seat>)>,
+    /// The revision of the ledger at which a user has accepted any loss in order to get a primary.
+    pub forced_revision: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -32,8 +34,10 @@ pub struct View {
     pub ledger: Option<Ledger>,
     /// For how long it has been as it is. That only ever ends a wait.
     pub age: Duration,
-    /// Where the primary's WAL was last seen to end. It is kept only without synchronous commits.
-    pub last_seen: Lsn,
+    /// Where the primary's WAL was last seen to end.
+    pub last_seen: Option<Lsn>,
+    /// Whether the cluster has been restored from a backup, and the original may still be using its archive folder.
+    pub shares_archive: bool,
     /// Whether the cluster is known to have had data, even if the ledger is missing or old.
     pub had_data: bool,
     pub places: BTreeMap<Seat, Place>,
@@ -123,6 +127,19 @@ impl<'a> Scene<'a> {
         let streaming = self.leader().map(|leader| &leader.in_step);
         let holders = self.replicas().map(|report| report.holder);
         holders.filter(|holder| streaming.is_some_and(|names| names.contains(&holder.to_string()))).collect()
+    }
+
+    /// Whether a user has asked for this failover whatever it loses. Detaching the replicas takes one revision.
+    pub fn is_forced(&self) -> bool {
+        let revision = self.ledger.revision;
+        let asked = self.wish.forced_revision;
+        asked == Some(revision) || self.ledger.is_electing() && asked == revision.checked_sub(1)
+    }
+
+    /// Whether a replica that cannot follow has WAL beyond the primary's, as after a rollback of the primary's volume.
+    pub fn is_ahead(&self, replica: &Report) -> bool {
+        let is_comparable = replica.is_stuck && replica.term == Some(self.ledger.term);
+        is_comparable && self.leader().is_some_and(|leader| replica.position > leader.position)
     }
 
     /// Whether it is not about to go, nor should be.

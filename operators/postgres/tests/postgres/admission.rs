@@ -163,3 +163,49 @@ async fn beside_zalandos_crd_it_serves_only_what_names_it_and_takes_nothing_over
     let now = cluster.exists(theirs.name_any()).await;
     assert_eq!([&theirs, &now].map(|crd| crd.metadata.generation), [Some(1); 2]);
 }
+
+/// What `kubectl apply` would print besides the result.
+async fn warnings_for(cluster: &TestCluster, manifest: &serde_json::Value) -> String {
+    let path = format!("/apis/acid.zalan.do/v1/namespaces/{}/postgresqls?dryRun=All", cluster.namespace());
+    let request = windvane::http::Request::post(path).header("content-type", "application/json");
+    let request = request.body(manifest.to_string().into_bytes().into()).unwrap();
+    let answer = cluster.client().send(request).await.unwrap();
+    assert!(answer.status().is_success(), "{}", answer.status());
+    answer.headers().get_all("warning").iter().map(|warning| warning.to_str().unwrap()).collect()
+}
+
+#[tokio::test]
+async fn a_request_for_backups_that_are_not_taken_shows_at_apply_and_in_the_status() {
+    let cluster = TestCluster::new().await;
+    let _operator = cluster.run(postgres_operator::operator).flags(["--agent-image", AGENTS[0]]).await;
+    cluster.apply(build::config_map("spilo", [("WALG_S3_PREFIX", "s3://vault")])).await;
+    let variables = json!([{"name": "MINE", "value": "1"}, {"name": "WAL_S3_BUCKET", "value": "vault"}]);
+    let requests = [
+        ("by-variable", json!({"env": variables}), "WAL_S3_BUCKET"),
+        ("by-field", json!({"enableLogicalBackup": true}), "enableLogicalBackup"),
+        (
+            "by-parameter",
+            json!({"postgresql": {"version": "18", "parameters": {"archive_command": "cp"}}}),
+            "archive_command",
+        ),
+        ("by-config-map", json!({"envFrom": [{"configMapRef": {"name": "spilo"}}]}), "WALG_S3_PREFIX"),
+    ];
+    for (name, spec, named) in requests {
+        let manifest = manifest(name, spec);
+        // Admission cannot read a ConfigMap.
+        if name != "by-config-map" {
+            let is_warned = async || {
+                let warning = warnings_for(&cluster, &manifest).await;
+                warning.contains(named) && warning.contains("PostgresArchive")
+            };
+            cluster.eventually("a warning", is_warned).await;
+        }
+        cluster.try_apply::<Postgresql>(&manifest).await.unwrap();
+        let message = cluster.condition::<Postgresql>(name, "Reconciling", "BackupsNotServed").await;
+        assert!(message.contains(named) && message.contains("PostgresArchive"), "{message}");
+        cluster.exists::<Pod>(format!("{name}-0")).await;
+    }
+    let switched_off =
+        json!({"enableLogicalBackup": false, "env": [{"name": "USE_WALG_BACKUP", "value": "false"}]});
+    assert_eq!(warnings_for(&cluster, &manifest("plain", switched_off)).await, "");
+}

@@ -9,7 +9,7 @@ use windvane_test::json;
 
 use crate::rig::Rig;
 
-async fn archived(rig: &Rig, instances: u8, mut archive: Value) {
+pub async fn archived(rig: &Rig, instances: u8, mut archive: Value) {
     archive["to"] = rig.s3().await;
     rig.try_apply::<PostgresArchive>(&json!({"metadata": {"name": "shop"}, "spec": archive})).await.unwrap();
     rig.create("shop", json!({"numberOfInstances": instances})).await;
@@ -17,10 +17,18 @@ async fn archived(rig: &Rig, instances: u8, mut archive: Value) {
     rig.finding("shop", "Archiving", "Archiving").await;
 }
 
-async fn flush(rig: &Rig) {
+pub async fn flush(rig: &Rig) {
     let segment = &rig.sql("shop", "select pg_walfile_name(pg_switch_wal() - 1)").await[0];
     let query = format!("select from pg_stat_archiver where last_archived_wal >= '{segment}'");
     rig.watch("shop", async |_| !rig.sql("shop", &query).await.is_empty()).await;
+}
+
+/// Changes the bucket's key in the Secret. A change to a pod has the kubelet update its mounted Secrets at once.
+pub async fn set_archive_key(rig: &Rig, key: &str) {
+    rig.patch::<Secret>("s3", json!({"stringData": {"AWS_SECRET_ACCESS_KEY": key}})).await;
+    for pod in ["shop-0", "shop-1"] {
+        rig.patch::<Pod>(pod, json!({"metadata": {"annotations": {"refresh": key}}})).await;
+    }
 }
 
 async fn now(rig: &Rig) -> String {
@@ -101,13 +109,7 @@ async fn backups_expire_a_failing_archive_shows_and_a_deleted_cluster_returns_ac
     rig.delete::<Postgresql>("early").await;
 
     // What the old primary could not archive must not be missing.
-    rig.patch::<Secret>("s3", json!({"stringData": {"AWS_SECRET_ACCESS_KEY": "wrong"}})).await;
-    let refresh = async |mark: &str| {
-        for pod in ["shop-0", "shop-1"] {
-            rig.patch::<Pod>(pod, json!({"metadata": {"annotations": {"refresh": mark}}})).await;
-        }
-    };
-    refresh("1").await;
+    set_archive_key(&rig, "wrong").await;
     let fails = async |it: &Postgresql| {
         rig.sql("shop", "update t set n = n; select pg_switch_wal()").await;
         tokio::time::sleep(Duration::from_secs(1)).await;
@@ -121,8 +123,7 @@ async fn backups_expire_a_failing_archive_shows_and_a_deleted_cluster_returns_ac
         it.is_ready() && it.status.as_ref().unwrap().primary.as_deref() == Some("shop-1")
     })
     .await;
-    rig.patch::<Secret>("s3", json!({"stringData": {"AWS_SECRET_ACCESS_KEY": "not-a-secret"}})).await;
-    refresh("2").await;
+    set_archive_key(&rig, "not-a-secret").await;
     rig.sql("shop", "insert into t values (3)").await;
     flush(&rig).await;
 

@@ -1,6 +1,7 @@
 //! An application: it knows only the binding Secret.
 
 use std::{
+    net::IpAddr,
     sync::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering},
@@ -11,7 +12,7 @@ use std::{
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use stateful_rig::Inside;
 use tokio::time::{sleep, timeout};
-use tokio_postgres::{Client, SimpleQueryMessage};
+use tokio_postgres::{Client, Config, SimpleQueryMessage};
 use tokio_postgres_rustls::MakeRustlsConnect;
 use windvane::{Credentials, prelude::*};
 
@@ -27,11 +28,22 @@ pub struct Door(pub Credentials);
 impl Door {
     /// From inside the lab's network. The server's certificate is checked in full.
     pub async fn connect(&self) -> Result<Client> {
+        self.connect_with(self.0.text("uri")?.parse()?).await
+    }
+
+    /// The same without DNS.
+    pub async fn connect_to(&self, address: IpAddr) -> Result<Client> {
+        let mut config: Config = self.0.text("uri")?.parse()?;
+        config.hostaddr(address);
+        self.connect_with(config).await
+    }
+
+    async fn connect_with(&self, config: Config) -> Result<Client> {
         let mut roots = rustls::RootCertStore::empty();
         roots.add(CertificateDer::from_pem_slice(self.0.bytes("ca.crt")?)?)?;
         #[allow(deprecated, reason = "ring is the one provider")]
         let tls = rustls::ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
-        let connect = tokio_postgres::connect(self.0.text("uri")?, MakeRustlsConnect::new(tls));
+        let connect = config.connect(MakeRustlsConnect::new(tls));
         let (client, connection) = timeout(Duration::from_secs(1), connect).await??;
         tokio::spawn(connection);
         Ok(client)

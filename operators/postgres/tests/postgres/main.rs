@@ -5,9 +5,16 @@
 mod admission;
 mod archive;
 mod client;
+mod collations;
 mod failover;
+mod fencing;
+mod histories;
 mod manifests;
+mod replicas;
 mod restore;
 mod rig;
+mod settings;
+mod soak;
 mod storm;
+mod upgrade;
 mod upkeep;

@@ -27,6 +27,7 @@ async fn with_stored_cluster() -> (TestCluster, RunningOperator) {
     operator.kill();
     let mut record = stored::read("tests/stored/0.1.0/record.json");
     record["ledger"]["founder"] = json!(cluster.exists::<Postgresql>("shop").await.uid());
+    record["manifest"] = record["ledger"]["founder"].clone();
     cluster.patch::<ConfigMap>(LEDGER, json!({"data": {"record.json": record.to_string()}})).await;
     (cluster, operator)
 }
@@ -41,9 +42,14 @@ async fn a_cluster_of_0_1_0_that_is_restored_first_waits_for_its_pvcs_and_keeps_
     let (cluster, mut operator) = with_stored_cluster().await;
     let before = ledger(&cluster).await;
     restore::assert_waits_for_its_objects::<Postgresql>(&cluster, &mut operator, "shop").await;
-    assert_eq!(ledger(&cluster).await, before);
-    let status = cluster.exists::<Postgresql>("shop").await.status.unwrap();
-    assert_eq!(json!(status.archive_uid), before["founder"]);
+    // The original may still be running, so the restored cluster gets its own folder in the archive.
+    let has_own_folder = |shop: &Postgresql| shop.status.as_ref().unwrap().archive_uid == shop.metadata.uid;
+    cluster.until::<Postgresql>("shop", has_own_folder).await;
+    let after = ledger(&cluster).await;
+    assert_ne!(after["founder"], before["founder"]);
+    for field in ["term", "primary", "required", "proven"] {
+        assert_eq!(after[field], before[field]);
+    }
 }
 
 #[tokio::test]
@@ -106,6 +112,15 @@ async fn a_pvc_that_is_bound_after_the_decision_to_delete_it_is_kept() {
 }
 
 #[tokio::test]
+async fn a_cluster_that_has_data_is_still_served_after_its_controller_annotation_is_changed() {
+    let (cluster, mut operator) = with_stored_cluster().await;
+    restore::reconcile_now::<Postgresql>(&mut operator, "shop").await;
+    let annotations = json!({postgres_api::CONTROLLER_ANNOTATION: "another"});
+    cluster.patch::<Postgresql>("shop", json!({"metadata": {"annotations": annotations}})).await;
+    cluster.until::<Postgresql>("shop", |shop| message(shop).contains("acid.zalan.do/controller")).await;
+}
+
+#[tokio::test]
 async fn every_propagation_policy_deletes_what_it_should() {
     let (cluster, mut operator) = without_nodes().await;
     let [retaining, deleting] = ["Retain", "Delete"].map(|when_deleted| {
@@ -145,7 +160,7 @@ async fn empty_volumes_are_reported_with_the_ledger_and_without_it() {
 
 #[tokio::test]
 #[ignore = "takes minutes"]
-async fn a_cluster_of_0_1_0_keeps_its_data_and_its_archive_through_an_upgrade_orphaning_and_a_restore() {
+async fn a_cluster_of_0_1_0_keeps_its_data_through_an_upgrade_orphaning_and_a_restore() {
     let Some(mut rig) = Rig::new().await else { return };
     let archive = json!({"metadata": {"name": "shop"}, "spec": {"to": rig.s3().await}});
     rig.try_apply::<PostgresArchive>(&archive).await.unwrap();
@@ -165,6 +180,7 @@ async fn a_cluster_of_0_1_0_keeps_its_data_and_its_archive_through_an_upgrade_or
     deletion::orphan_and_apply::<Postgresql>(&rig, &shop).await;
     rig.whole("shop").await;
     assert_eq!(rig.uids::<Pod>().await, pods);
+    assert_eq!(rig.status().await.archive_uid, archive_uid);
     rig.assert_nothing_lost(&writers, &[]).await;
 
     let rows = rig.sql("shop", "select id from acked order by id").await;
@@ -178,7 +194,7 @@ async fn a_cluster_of_0_1_0_keeps_its_data_and_its_archive_through_an_upgrade_or
     rig.recreate(&backup).await;
     let pvcs = rig.uids::<PersistentVolumeClaim>().await;
     let status = rig.whole("shop").await;
-    assert!(archive_uid.is_some() && status.archive_uid == archive_uid);
+    assert!(status.archive_uid.is_some() && status.archive_uid != archive_uid);
     assert_eq!(rig.sql("shop", "select id from acked order by id").await, rows);
     assert_eq!(restore::secrets(&rig).await, secrets);
     assert_eq!(ledger(&rig).await["switchover"], "once");

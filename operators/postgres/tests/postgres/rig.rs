@@ -59,6 +59,10 @@ impl Rig {
         Some(Self { operator, inside: Inside::new(&lab), lab })
     }
 
+    pub fn parts(&mut self) -> (&Lab, &mut RunningOperator, &Inside) {
+        (&self.lab, &mut self.operator, &self.inside)
+    }
+
     pub async fn upgrade_operator(&mut self) {
         self.operator.stop().await;
         self.operator = self.lab.run(postgres_operator::operator).flags(["--agent-image", AGENTS[1]]).await;
@@ -162,6 +166,22 @@ impl Rig {
             .env_from_secret("PGUSER", &secret_of(cluster, user), "username")
             .env_from_secret("PGPASSWORD", &secret_of(cluster, user), "password");
         self.run_pod(psql, None).await.trim().to_owned()
+    }
+
+    /// Runs a shell command in an instance's pod, and returns what it has printed.
+    pub async fn shell(&self, pod: &str, script: &str) -> Result<String, String> {
+        Ok(self.exec(self.namespace(), pod, &["sh", "-ec", script]).await?.trim().to_owned())
+    }
+
+    /// Runs SQL on one instance, as an admin would with `kubectl exec`.
+    pub async fn local_sql(&self, pod: &str, sql: &str) -> Result<String, String> {
+        Ok(self.exec(self.namespace(), pod, &["psql", "-qAt", "-c", sql]).await?.trim().to_owned())
+    }
+
+    pub async fn primary_becomes(&self, pod: &str) {
+        let is_primary =
+            async |shop: &Postgresql| shop.status.as_ref().unwrap().primary.as_deref() == Some(pod);
+        self.watch("shop", is_primary).await;
     }
 
     pub fn metrics(&self, pod: &str) -> String {

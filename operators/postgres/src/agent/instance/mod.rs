@@ -1,5 +1,6 @@
 //! The agent's loop: run PostgreSQL as the last ledger says, and report.
 
+mod access;
 mod role;
 mod settings;
 mod work;
@@ -11,13 +12,18 @@ use std::{
 
 use tokio::{sync::watch, time::timeout};
 use windvane::{Error, Result};
+use windvane_stateful::files;
 
 use super::{
-    Options,
+    Options, archive, config,
+    decide::{self, Data, Duty, Preparation},
     disk::{self, Disk},
+    drain,
+    fallback::Trial,
+    job::Job,
     postmaster,
     programs::{self, Control, Source},
-    protocol::{Order, Report, Settings, Standing, State, Task},
+    protocol::{Closed, Order, RUN_FOLDER, Report, Standing, State, Task},
     running::Running,
 };
 use crate::ledger::{Holder, Lsn, Phase};
@@ -27,11 +33,14 @@ const IN_MOTION: Duration = Duration::from_millis(100);
 /// Between starts that fail, this doubles up to 16 times its length.
 const PAUSE: Duration = Duration::from_millis(500);
 const RESTART_GRACE: Duration = Duration::from_secs(60);
+
 /// What the server has been told.
 #[derive(Clone, Default)]
 pub struct Inbox {
     pub order: Option<Order>,
     pub task: Option<Task>,
+    /// The term and the time of the operator's last renewal of the lease.
+    pub renewal: Option<(u32, Duration)>,
     pub is_ending: bool,
 }
 
@@ -42,18 +51,12 @@ pub struct Outbox {
     pub lags: BTreeMap<String, Lsn>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Duty {
-    Rest,
-    Lead,
-    Follow,
-    Detach,
-}
-
 pub struct Instance {
     options: Options,
     disk: Disk,
     major: u8,
+    /// The fingerprint of the image.
+    image: String,
     inbox: watch::Sender<Inbox>,
     outbox: watch::Sender<Outbox>,
     /// The last that was made durable.
@@ -63,9 +66,17 @@ pub struct Instance {
     /// The mark of the files as they were last written.
     written: String,
     control: Option<(Control, Instant)>,
-    /// The last settings that `postgres` has checked, with why they cannot be had.
-    trial: Option<(Settings, Option<String>)>,
+    /// The last settings that `postgres` has checked.
+    trial: Option<Trial>,
+    /// How many starts in a row have failed, and how many of those in WAL replay.
     failures: u32,
+    failed_recoveries: u32,
+    /// Whether the last copy of the primary has filled the volume.
+    has_run_out_of_room: bool,
+    /// When this instance could last have replied to a primary.
+    last_attached: Instant,
+    /// Its purpose is the cluster's folder in the archive.
+    drain: Option<Job<String, ()>>,
     next_start: Instant,
     restarted: Option<Instant>,
     probes: (u32, Instant),
@@ -83,6 +94,7 @@ impl Instance {
             options,
             disk: Disk::open()?,
             major: programs::major().await?,
+            image: programs::image_fingerprint(),
             inbox,
             outbox,
             order: None,
@@ -92,6 +104,10 @@ impl Instance {
             control: None,
             trial: None,
             failures: 0,
+            failed_recoveries: 0,
+            has_run_out_of_room: false,
+            last_attached: Instant::now(),
+            drain: None,
             next_start: Instant::now(),
             restarted: None,
             probes: (0, Instant::now()),
@@ -105,7 +121,7 @@ impl Instance {
     pub async fn run(mut self) {
         let mut news = self.inbox.subscribe();
         loop {
-            let Inbox { order, task, is_ending } = news.borrow_and_update().clone();
+            let Inbox { order, task, is_ending, .. } = news.borrow_and_update().clone();
             if is_ending {
                 return self.stop(State::Stopping, false).await;
             }
@@ -117,7 +133,8 @@ impl Instance {
             });
             report.trouble = accepted.err().map(|error| error.to_string()).or(report.trouble);
             let is_proving = report.ledger.iter().any(|ledger| ledger.proven != ledger.required);
-            let is_at_rest = report.needs_restart.is_some() && !is_proving
+            let is_opening = report.closed == Some(Closed::Starting);
+            let is_at_rest = report.needs_restart.is_some() && !is_proving && !is_opening
                 || report.trouble.is_some()
                 || self.running.is_none();
             self.publish(report);
@@ -135,6 +152,9 @@ impl Instance {
         standing.replication = standing.replication.or(last.replication);
         standing.superuser = standing.superuser.or(last.superuser);
         self.disk.note(|memo| memo.standing = Some(standing))?;
+        if self.order.is_none() {
+            files::replace(RUN_FOLDER, config::ORDERED, &[])?;
+        }
         self.order = Some(order);
         Ok(())
     }
@@ -145,13 +165,11 @@ impl Instance {
             return Ok(self.report(State::Stopped));
         };
         let ledger = &standing.ledger;
-        self.notice_ending().await?;
-        let has_lost_data = self.running.is_none() && !disk::data("base").try_exists()?;
-        let is_misbegun =
-            ledger.phase == Phase::Founding && self.running.is_none() && ledger.major != self.major;
-        if self.disk.memo().term.is_some() && (has_lost_data || is_misbegun) {
-            self.disk.discard()?;
+        self.notice_ending(&standing).await?;
+        if self.disk.memo().is_swapping {
+            self.disk.tidy()?;
         }
+        self.prepare(&standing).await?;
         if ledger.major != self.major {
             return Err(Error::failed(format_args!(
                 "the image has PostgreSQL {}, not {}",
@@ -161,12 +179,16 @@ impl Instance {
         if let Some(task) = task {
             self.carry_out(task, &standing).await?;
         }
-        let is_founder = ledger.phase == Phase::Founding && ledger.primary == self.holder();
-        if is_founder && self.disk.memo().term.is_none() && Instant::now() >= self.next_start {
-            self.found(&standing).await?;
+        if let Some(folder) =
+            config::archive_folder(&self.options, ledger).filter(|_| self.disk.memo().term.is_some())
+        {
+            Job::keep(&mut self.drain, folder.clone(), |_| drain::keep_draining(folder));
         }
 
-        let duty = self.duty(&standing);
+        let duty = decide::duty(ledger, &self.data()?);
+        if duty == Duty::Follow {
+            self.last_attached = Instant::now();
+        }
         if duty == Duty::Rest {
             self.stop(State::Stopping, matches!(ledger.phase, Phase::Electing { heir: Some(_) })).await;
             let position = if self.disk.memo().term.is_some() { self.control().await?.end() } else { None };
@@ -175,13 +197,17 @@ impl Instance {
         if duty == Duty::Lead {
             self.disk.note(|memo| memo.term = Some(ledger.term))?;
         }
-        let settings = self.configure(&standing, duty).await?;
+        let closed = self.why_closed(&standing, duty);
+        self.configure(&standing, duty, closed.is_none()).await?;
         if self.running.is_none() && Instant::now() >= self.next_start {
             postmaster::reap();
-            self.running = Some(Running::start(settings.clone())?);
+            self.running = Some(Running::start(self.inbox.subscribe(), closed.is_none())?);
         }
 
-        let mut report = match self.tend(&standing, duty, settings).await {
+        self.arm_watchdog(&standing, duty);
+        let tended = self.tend(&standing, duty, closed).await;
+        self.arm_watchdog(&standing, duty);
+        let mut report = match tended {
             Ok(report) => report,
             Err(error) => {
                 let report =
@@ -193,20 +219,40 @@ impl Instance {
                 Report { trouble: report.trouble.clone().or(is_news.then(|| error.to_string())), ..report }
             }
         };
-        if self.upstream(&standing, duty).is_some() {
+        self.remember_access(&standing, &report);
+        if duty != Duty::Lead || ledger.is_standby {
             self.watch_progress(&standing, duty, &mut report).await;
         }
         Ok(report)
     }
 
-    fn duty(&self, standing: &Standing) -> Duty {
-        let (ledger, Some(term)) = (&standing.ledger, self.disk.memo().term) else { return Duty::Rest };
-        match () {
-            () if ledger.primary == self.holder() && !ledger.is_electing() => Duty::Lead,
-            () if !disk::is_replica() || term < ledger.earliest => Duty::Rest,
-            () if term == ledger.term && ledger.phase == Phase::Ruling => Duty::Follow,
-            () => Duty::Detach,
+    async fn prepare(&mut self, standing: &Standing) -> Result<()> {
+        let data = self.data()?;
+        let Some(preparation) = decide::preparation(&standing.ledger, &data, self.major) else {
+            return Ok(());
+        };
+        if preparation != Preparation::Bootstrap {
+            eprintln!(
+                "agent: {preparation:?}, given {data:?}, PostgreSQL {} and {:?}",
+                self.major, standing.ledger
+            );
         }
+        match preparation {
+            Preparation::SetAside => self.disk.set_aside(),
+            Preparation::Discard => self.disk.discard(),
+            Preparation::Bootstrap if Instant::now() >= self.next_start => self.found(standing).await,
+            Preparation::Bootstrap => Ok(()),
+        }
+    }
+
+    fn data(&self) -> Result<Data> {
+        Ok(Data {
+            holder: self.holder(),
+            term: self.disk.memo().term,
+            is_replica: disk::is_replica(),
+            has_files: disk::has_files()?,
+            is_running: self.running.is_some(),
+        })
     }
 
     fn upstream<'a>(&self, standing: &'a Standing, duty: Duty) -> Option<Source<'a>> {
@@ -254,7 +300,13 @@ impl Instance {
             ledger: memo.standing.as_ref().map(|standing| standing.ledger.clone()),
             term: memo.term,
             state,
-            refusal: self.trial.as_ref().and_then(|(_, refusal)| refusal.clone()),
+            refusal: self.trial.as_ref().and_then(Trial::refusal),
+            rejected_parameters: self.trial.as_ref().map(Trial::rejected_parameters).unwrap_or_default(),
+            is_hba_rejected: self.trial.as_ref().is_some_and(Trial::is_hba_rejected),
+            is_volume_full: disk::is_full(),
+            detached_for: Some(self.last_attached.elapsed()),
+            archive: self.options.archive.as_ref().map(|_| archive::report()),
+            restored: memo.restored.clone(),
             trouble: self.trouble.clone(),
             ..Report::default()
         }

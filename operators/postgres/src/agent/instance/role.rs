@@ -6,17 +6,18 @@ use windvane::Result;
 
 use super::{Duty, Instance};
 use crate::agent::{
+    config,
+    decide::{self, Progress},
     disk,
     leading::Leading,
-    protocol::{Report, Settings, Standing, State},
-    running::{Running, SILENCE, Sample},
+    protocol::{Closed, Report, Standing, State},
+    running::{HbaError, Running, SILENCE, Sample},
     session::Session,
 };
 
 /// A replica is stuck when it has stood still through so many probes of its primary, all of which got in.
 const STUCK_PROBES: u32 = 5;
 const PROBE_PERIOD: Duration = Duration::from_secs(5);
-const STUCK_FAILURES: u32 = 5;
 
 impl Instance {
     /// Puts a PostgreSQL that answers in its role.
@@ -24,26 +25,37 @@ impl Instance {
         &mut self,
         standing: &Standing,
         duty: Duty,
-        settings: Settings,
+        closed: Option<Closed>,
     ) -> Result<Report> {
         let mut report = self.report(self.starting());
+        let good = self.good_settings(standing);
         let Some(running) = &mut self.running else { return Ok(self.report(State::Stopped)) };
         let (ledger, session) = (&standing.ledger, running.session(standing).await?);
         let sample = running.sample(&session).await?;
-        running.expect_upstream(duty == Duty::Follow);
+        running.expect_upstream(duty == Duty::Follow || duty == Duty::Lead && ledger.is_standby);
         let is_configured = sample.mark.as_ref() == Some(&self.written);
+        running.check_collations(standing, !sample.is_replica);
+        if sample.receives {
+            self.last_attached = Instant::now();
+        }
         if is_configured {
+            if closed.is_some() {
+                running.disconnect_clients(&session, standing).await?;
+            }
             let checked = running.check(&session, &self.written).await?;
             match (checked.hba_error, &mut self.trial) {
-                (Some(error), Some((_, refusal))) => *refusal = Some(format!("pg_hba: {error}")),
-                _ if checked.needs_restart => report.needs_restart = Some(true),
+                (Some(HbaError { line_number, error }), Some(trial)) => {
+                    let index = line_number.saturating_sub(config::own_hba_lines(standing).len() + 1);
+                    trial.blame_hba_line(index, &error, &good);
+                }
                 _ => {
-                    report.needs_restart = Some(false);
-                    // It is tried again at the next turn.
-                    let _ = self.disk.note(|memo| memo.good = settings);
+                    report.needs_restart = Some(checked.needs_restart);
+                    running.is_open = closed.is_none();
                 }
             }
         }
+        report.closed =
+            closed.or((!running.is_open || running.collations.is_none()).then_some(Closed::Starting));
         if duty != Duty::Lead {
             running.leading = None;
         }
@@ -66,7 +78,8 @@ impl Instance {
             _ => report.state = State::Following,
         }
         if report.state == State::Leading && !ledger.is_standby || streams {
-            (self.trouble, self.failures, self.restarted) = (None, 0, None);
+            (self.trouble, self.restarted) = (None, None);
+            (self.failures, self.failed_recoveries) = (0, 0);
             running.moved = Instant::now();
         }
         report.trouble = slots.err().map(|error| error.to_string()).or(self.trouble.clone());
@@ -74,21 +87,29 @@ impl Instance {
         Ok(report)
     }
 
-    /// Finds out why a replica stands still.
+    /// A stalled replica is stuck only if its primary would let it in. Otherwise its data is not the problem.
     pub(super) async fn watch_progress(&mut self, standing: &Standing, duty: Duty, report: &mut Report) {
-        let stands_still = self.failures >= STUCK_FAILURES
-            || self.running.iter().any(|it| it.has_opened && it.moved.elapsed() > PROBE_PERIOD);
-        if !stands_still || disk::is_full() {
+        let running = self.running.as_ref();
+        let progress = Progress {
+            still_for: running.map(|running| running.moved.elapsed()),
+            accepts_connections: running.is_some_and(|running| running.has_opened),
+            is_waiting_for_wal: running.is_some_and(Running::is_waiting_for_wal),
+            failed_recoveries: self.failed_recoveries,
+            is_volume_full: disk::is_full(),
+        };
+        if !decide::is_stalled(&progress) {
             self.probes.0 = 0;
         } else if self.probes.1.elapsed() > PROBE_PERIOD
-            && let Some(upstream) = self.upstream(standing, duty)
+            && let Some(upstream) =
+                self.upstream(standing, if duty == Duty::Detach { Duty::Follow } else { duty })
             && let Some(probed) = self.unless_overruled(standing, upstream.probe()).await
         {
             self.probes = (probed.as_ref().map_or(0, |()| self.probes.0 + 1), Instant::now());
-            self.trouble = probed
-                .err()
-                .map(|error| error.to_string())
-                .or(self.trouble.take().filter(|_| self.failures > 0));
+            if self.probes.0 == STUCK_PROBES {
+                eprintln!("agent: this replica cannot follow a primary that lets it in, given {progress:?}");
+            }
+            let unreachable = probed.err().map(|error| error.to_string());
+            self.trouble = unreachable.or(self.trouble.take().filter(|_| self.failures > 0));
         }
         report.is_stuck = self.probes.0 >= STUCK_PROBES;
     }

@@ -1,17 +1,20 @@
 //! Telling the user: status, conditions and events.
 
+mod steps;
+
 use std::collections::BTreeMap;
 
 use postgres_api::{MemberState, MemberStatus, Phase, Postgresql};
-use windvane::{Stance, StatusOf, prelude::*, serde_json::Value};
+use windvane::{Stance, StatusOf, prelude::*, serde_json::Value, tracing};
 use windvane_stateful::pods::PodReading;
 
 use crate::{
+    agent::protocol::Restored,
     cluster::Cx,
     ledger::{self, Ledger, Seat},
     objects::{self, Objects},
     observe::Holdings,
-    plan::{Awaited, Change, Durability, Impasse, Loss, Report, Scene, State, Step, Task, View},
+    plan::{Awaited, Durability, Report, Scene, State, Step, View},
     wanted::Complaints,
 };
 
@@ -26,6 +29,7 @@ const READY: &str = "Ready";
 const HEEDED: &str = "AllFieldsActedOn";
 const REPLICATED: &str = "Synchronous";
 const ARCHIVING: &str = "Archiving";
+const RESTORED: &str = "Restored";
 
 /// What a pass has to say. Zalando's CRD has no place for conditions, so there they go to a ConfigMap.
 #[derive(Default)]
@@ -43,6 +47,7 @@ pub struct Reporter<'a> {
     pub objects: &'a Objects<'a>,
     pub held: &'a Holdings,
     pub view: &'a View,
+    pub restored: Option<&'a Restored>,
 }
 
 impl Findings {
@@ -112,6 +117,8 @@ impl Findings {
                     || [HEEDED, ARCHIVING].contains(&type_) && reason != "NoBackupYet")
             {
                 cx.warning(&reason, &message);
+            } else if type_ == RESTORED && !was_said {
+                cx.event(&reason, &message);
             }
             lines.insert(type_.to_owned(), line);
         }
@@ -138,16 +145,20 @@ impl Reporter<'_> {
         complaints: &mut Complaints,
         findings: &mut Findings,
     ) -> Result<Next> {
-        let Self { cx, objects, held, view } = *self;
+        let Self { cx, objects, held, view, .. } = *self;
         let scene = view.ledger.as_ref().map(|ledger| Scene { wish: &objects.wanted.wish, view, ledger });
         let leader = scene.and_then(|scene| scene.leader());
         self.status(leader);
-        scene.into_iter().for_each(|scene| self.conditions(scene, findings));
+        if let Some(scene) = scene {
+            self.conditions(scene, findings);
+            self.complain_of_volumes(scene, complaints);
+        }
 
         let (event, mut message) = self.describe(step);
+        self.log(step, &message);
         match (&taken, event) {
             (Err(error), _) => message = format!("{message}: {error}"),
-            (_, Some(reason @ ("FailingOver" | "PossibleLoss" | "LedgerRecovered"))) => {
+            (_, Some(reason @ ("FailingOver" | "PossibleLoss" | "LedgerRecovered" | "ArchiveForked"))) => {
                 cx.warning(reason, &message)
             }
             (_, Some(reason)) => cx.event(reason, &message),
@@ -175,7 +186,11 @@ impl Reporter<'_> {
         let awaits_catalog = catalog.is_none() && leader.is_some() && !objects.wanted.wish.follows;
         (findings.is_stuck, findings.is_refused) = (matches!(step, Step::Stuck(_)), !complaints.0.is_empty());
         let next = match step {
-            Step::Stuck(_) => return Err(Error::poll(message, NOW_AND_THEN / 2).with_reason("NoSafePrimary")),
+            Step::Stuck(_) => {
+                let others =
+                    complaints.summary().map(|(_, others)| format!("{others}; ")).unwrap_or_default();
+                return Err(Error::poll(others + &message, NOW_AND_THEN / 2).with_reason("NoSafePrimary"));
+            }
             Step::Done if awaits_catalog => Next::poll("making the roles and databases", soon),
             Step::Done => Next::After(NOW_AND_THEN),
             Step::Wait(Awaited::Detachment) => Next::poll(message, AT_ONCE),
@@ -184,13 +199,48 @@ impl Reporter<'_> {
         };
         let Some((reason, mut message)) = complaints.summary() else { return Ok(next) };
         let delay = if let Next::Wait { poll: Some(delay), .. } = next { delay } else { NOW_AND_THEN };
-        if leader.is_none()
+        if leader.is_none_or(|leader| leader.closed.is_some())
             && findings.is_founded
             && let Next::Wait { message: reason, .. } = next
         {
             message = format!("{reason}; {message}");
         }
         Err(Error::poll(message, delay).with_reason(reason))
+    }
+
+    /// Logs each step that changes something, and each new reason for having no primary, with the plan's inputs.
+    fn log(&self, step: &Step, message: &str) {
+        let status = self.objects.cluster.status.as_ref();
+        let is_news = match step {
+            Step::Wait(_) | Step::Done => false,
+            Step::Stuck(_) => status
+                .and_then(|status| status.condition(READY))
+                .is_some_and(|ready| !ready.message.ends_with(message)),
+            Step::Record(..) | Step::Assign(..) | Step::DeletePod(_) | Step::DeleteVolume(_) => true,
+        };
+        if is_news {
+            let View { ledger, age, last_seen, .. } = self.view;
+            let wish = &self.objects.wanted.wish;
+            tracing::info!(?step, ?ledger, ?age, ?last_seen, ?wish, instances = self.inputs(), "{message}");
+        }
+    }
+
+    fn complain_of_volumes(&self, scene: Scene, complaints: &mut Complaints) {
+        for report in self.view.reports() {
+            let name = self.objects.pod_name(report.holder.seat);
+            if report.is_volume_full {
+                complaints.add("VolumeFull", format_args!("the volume of {name} is full: raise volume.size"));
+            }
+            if scene.is_ahead(report) {
+                complaints.add(
+                    "ReplicaAhead",
+                    format_args!(
+                        "{name} has WAL that the primary lacks, as after a rollback of the primary's volume, so its data \
+                         is kept: save what you need from it, and then delete its PVC"
+                    ),
+                );
+            }
+        }
     }
 
     fn status(&self, leader: Option<&Report>) {
@@ -246,121 +296,59 @@ impl Reporter<'_> {
                 format!("each commit is on {} of {names}", proven.acks),
             ),
         }
-        match scene.leader().and_then(|leader| leader.archive.clone()) {
-            _ if self.objects.archive.is_none() => drop(findings.conditions.insert(ARCHIVING, None)),
-            None => {}
-            Some(archive) => match (archive.wal_trouble, archive.backup_trouble, archive.last_backup) {
-                (Some(why), ..) => findings.set(
-                    ARCHIVING,
-                    false,
-                    "WalFailing",
-                    format!("WAL piles up on the volumes: {why}"),
-                ),
-                (_, Some(why), _) => findings.set(ARCHIVING, false, "BackupFailing", why),
-                (.., Some(at)) => findings.set(
-                    ARCHIVING,
-                    true,
-                    "Archiving",
-                    format!("the last base backup ended at {at:.0}"),
-                ),
-                _ => {
-                    findings.set(ARCHIVING, false, "NoBackupYet", "the first base backup is under way".into())
-                }
-            },
+        self.archiving(scene, findings);
+        if let Some(Restored { archive_uid, backup_finished, last_commit }) = self.restored {
+            let reached = match last_commit {
+                Some(time) => format!("the last commit that was replayed is of {time}"),
+                None => "no later commit was replayed".to_owned(),
+            };
+            let message =
+                format!("restored from the base backup of {backup_finished:.0} in {archive_uid}; {reached}");
+            findings.set(RESTORED, true, "Restored", message);
         }
+    }
+
+    fn archiving(&self, scene: Scene, findings: &mut Findings) {
+        if self.objects.archive.is_none() {
+            findings.conditions.insert(ARCHIVING, None);
+            return;
+        }
+        let current = self.view.reports().filter(|report| report.term == Some(scene.ledger.term));
+        if let Some(why) = current
+            .filter_map(|report| report.archive.as_ref())
+            .find_map(|archive| archive.wal_trouble.as_ref())
+        {
+            return findings.set(
+                ARCHIVING,
+                false,
+                "WalFailing",
+                format!("WAL piles up on the volumes: {why}"),
+            );
+        }
+        // A primary that has yet to hear of a new folder reports on the old one.
+        let Some(leader) = scene.leader().filter(|leader| {
+            leader.ledger.as_ref().map(Ledger::archive_uid) == Some(scene.ledger.archive_uid())
+        }) else {
+            return;
+        };
+        let archive = leader.archive.clone().unwrap_or_default();
+        let (holds, reason, message) = match (archive.backup_trouble, archive.last_backup) {
+            (Some(why), _) => (false, "BackupFailing", why),
+            (None, Some(at)) => (true, "Archiving", format!("the last base backup ended at {at:.0}")),
+            (None, None) if scene.ledger.is_standby => (
+                false,
+                "NoBackupYet",
+                "a standby cluster takes its first base backup when it is promoted".into(),
+            ),
+            (None, None) => (false, "NoBackupYet", "the first base backup is under way".into()),
+        };
+        findings.set(ARCHIVING, holds, reason, message);
     }
 
     fn trouble(&self, seat: Seat) -> Option<String> {
         let said = self.view.place(seat).report.as_ref().and_then(|report| report.trouble.clone());
-        said.or_else(|| self.held.pods.get(&seat)?.obstacle())
-    }
-
-    /// The reason of its event, if it has one, and a message.
-    fn describe(&self, step: &Step) -> (Option<&'static str>, String) {
-        let name = |seat: Seat| self.objects.pod_name(seat);
-        let old = self.view.ledger.as_ref().map_or(0, |ledger| ledger.primary.seat);
-        match *step {
-            Step::Record(ref ledger, change) => {
-                let (old, primary) = (name(old), name(ledger.primary.seat));
-                match change {
-                    Change::Founding => (None, format!("{primary} is getting its data")),
-                    Change::Founded => (Some("Founded"), format!("{primary} has its data")),
-                    Change::Recovered => (
-                        Some("LedgerRecovered"),
-                        "the ledger was missing or old, and is taken from the instances".into(),
-                    ),
-                    Change::Required | Change::Proven | Change::Met => {
-                        (None, "changing the synchronous replicas".into())
-                    }
-                    Change::Failover => (
-                        Some("FailingOver"),
-                        format!("{old} does not serve, and the replicas are being detached"),
-                    ),
-                    Change::Switchover => (Some("SwitchingOver"), format!("{old} is handing over")),
-                    Change::Promoted(None) => (
-                        Some("Promoted"),
-                        format!("{primary} has every acknowledged commit, and is promoted"),
-                    ),
-                    Change::Promoted(Some(Loss(bytes))) => (
-                        Some("PossibleLoss"),
-                        format!(
-                            "{primary} is promoted, and may lack the last commits of {old}: {bytes} bytes of WAL that were seen, and any since"
-                        ),
-                    ),
-                    Change::Reinstated => {
-                        (Some("Reinstated"), format!("no replica could take over, and {old} goes on"))
-                    }
-                }
-            }
-            Step::Assign(seat, Task::Attach) => (None, format!("attaching {}", name(seat))),
-            Step::Assign(seat, Task::Rewind) => (Some("Rewinding"), format!("rewinding {}", name(seat))),
-            Step::Assign(seat, Task::Copy) => {
-                (Some("Copying"), format!("copying the primary to {}", name(seat)))
-            }
-            Step::Assign(seat, Task::Restart) => {
-                (Some("Restarting"), format!("restarting {} for its settings", name(seat)))
-            }
-            Step::DeletePod(seat) => (Some("DeletingPod"), format!("deleting Pod {}", name(seat))),
-            Step::DeleteVolume(seat) => {
-                (Some("DeletingVolume"), format!("deleting the volume of {}", name(seat)))
-            }
-            Step::Wait(awaited) => (None, self.awaiting(awaited)),
-            Step::Stuck(impasse) => {
-                let why = match impasse {
-                    Impasse::NoData => {
-                        let message = "this cluster had data, and its volumes are empty: restore them, or clone a new cluster from the archive";
-                        return (None, message.to_owned());
-                    }
-                    Impasse::NoneProven => "no replica is known to have every commit".to_owned(),
-                    Impasse::TooFewAnswer => {
-                        "a synchronous replica that does not answer may have commits that the rest lack"
-                            .to_owned()
-                    }
-                    Impasse::NoReplica => "there is no replica to promote".to_owned(),
-                    Impasse::Lagging(bytes) => {
-                        format!("the best replica lags by {bytes} bytes, more than maximum_lag_on_failover")
-                    }
-                };
-                (None, format!("the primary {} is silent or has lost its data, and {why}", name(old)))
-            }
-            Step::Done => (None, String::new()),
-        }
-    }
-
-    fn awaiting(&self, awaited: Awaited) -> String {
-        let (seat, what) = match awaited {
-            Awaited::Quorum => return "waiting for the synchronous replicas to catch up".into(),
-            Awaited::Detachment => {
-                return "waiting for the primary to stop and the replicas to detach".into();
-            }
-            Awaited::Heir => return "waiting for a replica that can take over".into(),
-            Awaited::ToStart(seat) => (seat, "to start"),
-            Awaited::ToCatchUp(seat) => (seat, "to catch up"),
-            Awaited::ToGo(seat) => (seat, "to go"),
-            Awaited::ToTell(seat) => (seat, "to answer, since the ledger is missing or old"),
-            Awaited::Orders(seat) => (seat, "to take its settings"),
-        };
-        let trouble = self.trouble(seat).map(|trouble| format!(": {trouble}")).unwrap_or_default();
-        format!("waiting for {} {what}{trouble}", self.objects.pod_name(seat))
+        let pod = self.held.pods.get(&seat);
+        let is_oom_killed = pod.is_some_and(|pod| !pod.is_running() && pod.last_words() == Some("OOMKilled"));
+        said.or(is_oom_killed.then(|| "its container was OOM-killed".to_owned())).or_else(|| pod?.obstacle())
     }
 }
