@@ -104,7 +104,7 @@ impl Reconciler for Clusters {
             volume::mark_initialized(&mut pvc, held.claims.get(&seat), has_formed);
             pvc
         };
-        let pod = |seat| rollout.pod(seat);
+        let pod = |seat| rollout.pod(seat, &seen.view);
         let seated = held.provide(cx, plan::seats(&wish, &seen.view), Some(&spec.storage), claim, pod).await;
         let budget = cx.apply(objects.budget(cx.status(|status| status.replicas))).await.map(drop);
         let mut recorded = Ok(());

@@ -22,7 +22,6 @@ use crate::{
 const SEAT_LABEL: &str = "etcd.windvane.dev/seat";
 /// The most that etcd recommends.
 const MAX_QUOTA: u64 = 8 << 30;
-const CATCH_UP_FLAG: &str = "snapshot-catchup-entries";
 
 pub struct Objects<'a> {
     pub cluster: &'a EtcdCluster,
@@ -116,12 +115,6 @@ impl Objects<'_> {
     }
 }
 
-/// Whether the pod was created with [`LogLimits`], which release 0.1.0 did not set.
-pub fn has_log_limits(pod: &Pod) -> bool {
-    let containers = pod.spec.iter().flat_map(|spec| &spec.containers);
-    containers.flat_map(|container| container.args.iter().flatten()).any(|arg| arg.contains(CATCH_UP_FLAG))
-}
-
 /// The user's `settings`, and defaults that fit a volume of `size` bytes.
 fn etcd_flags(spec: &MemberSettings, size: u64) -> Vec<String> {
     let chosen = spec.settings.iter().flatten();
@@ -136,7 +129,7 @@ fn etcd_flags(spec: &MemberSettings, size: u64) -> Vec<String> {
         ("quota-backend-bytes", (size / 4).min(MAX_QUOTA).to_string()),
         ("auto-compaction-retention", "1h".to_owned()),
         ("snapshot-count", limits.snapshot_count.to_string()),
-        (CATCH_UP_FLAG, limits.catch_up_entries.to_string()),
+        ("snapshot-catchup-entries", limits.catch_up_entries.to_string()),
     ]);
     flags.extend(chosen);
     flags.iter().map(|(flag, value)| format!("--{flag}={value}")).collect()

@@ -49,7 +49,8 @@ pub fn explain(place: &Place, live: Option<&Pod>) -> Option<Outage> {
         Some(Fault::NodeRestarted) => event("MemberNodeRestarted", "its node has restarted"),
         _ if place.report.is_some() || !pod.is_running => None,
         _ if pod.is_ready => {
-            let message = "its pod exists but does not answer; the node may have lost power or its network";
+            let message =
+                "its pod exists but does not answer, as in a power cut or a partition, or for lack of memory";
             event("MemberUnreachable", message)
         }
         _ => Some(Outage { reason: None, message: "the operator cannot reach its agent".to_owned() }),

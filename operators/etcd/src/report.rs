@@ -239,7 +239,6 @@ fn pod_cause(cause: PodCause) -> &'static str {
     match cause {
         PodCause::NewSettings => "it is its turn to take the new settings",
         PodCause::DownWithOldSettings => "it does not serve, and the spec has other settings for it",
-        PodCause::NoLogLimits => "its volume is full, and a new pod limits the size of the WAL",
         PodCause::Finished => "the pod has terminated, as after an eviction",
         PodCause::VolumeDeleted => "its PVC is being deleted and holds no data",
         PodCause::NotAMember => "it is not a member",

@@ -6,8 +6,12 @@ use windvane::prelude::*;
 use windvane_stateful::{pods, replacement};
 
 use crate::{
-    cluster::Cx, heritage::Heritage, member_settings::MemberSettings, objects::Objects, observe::Holdings,
-    plan::Seat,
+    cluster::Cx,
+    heritage::Heritage,
+    member_settings::MemberSettings,
+    objects::Objects,
+    observe::Holdings,
+    plan::{Seat, View},
 };
 
 const PODS_ACCEPTED: &str = "PodsAccepted";
@@ -57,9 +61,11 @@ impl<'a> Rollout<'a> {
         }
     }
 
-    /// The pod to create for a member that has none. It has the last good settings if the desired ones are refused.
-    pub fn pod(&self, seat: Seat) -> Result<Pod> {
-        match self.last_good.as_ref().filter(|_| self.is_refused(seat)) {
+    /// The pod to create for a member that has none. It has the last good settings if the desired ones are refused,
+    /// or keep another member down.
+    pub fn pod(&self, seat: Seat, view: &View) -> Result<Pod> {
+        let falls_back = self.is_refused(seat) || view.needs_last_good_settings(seat);
+        match self.last_good.as_ref().filter(|_| falls_back) {
             Some(last_good) => self.build(seat, &last_good.in_place_of(&self.desired)),
             None => self.build(seat, &self.desired),
         }

@@ -26,8 +26,8 @@ pub const PEER: &str = "peer-";
 
 /// The longest honest text in a report is `spec.restore.file`.
 const MAX_TEXT: usize = 1024;
-/// With less, a few large writes end etcd, which has no alarm for a full volume.
-pub const MIN_FREE_BYTES: u64 = 32 << 20;
+/// etcd needs room for a WAL segment in order to begin the next one, and on XFS even to restart. It has no alarm for that.
+pub const MIN_FREE_BYTES: u64 = 64 << 20;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]

@@ -94,8 +94,6 @@ pub enum PodCause {
     NewSettings,
     /// The member is down, and the spec has other settings for it.
     DownWithOldSettings,
-    /// The member's WAL has filled its volume, which a new pod's limits undo.
-    NoLogLimits,
     Finished,
     VolumeDeleted,
     NotAMember,

@@ -2,17 +2,16 @@
 
 use windvane_stateful::rolling::{self, Turn};
 
-use super::{
-    Awaited, CORRUPT, Data, Fault, Impasse, NO_SPACE, Place, PodCause, Seat, Step, View, Vitals, Volume, Wish,
-};
+use super::{Awaited, CORRUPT, Data, Impasse, NO_SPACE, PodCause, Seat, Step, View, Vitals, Volume, Wish};
 use crate::agent::protocol::MIN_FREE_BYTES;
 
 /// Deletes a pod that is not serving, and that a new one may fix. So it needs no turn, nor a quorum.
 pub fn broken_pod(view: &View) -> Option<Step> {
-    view.places.iter().find_map(|(seat, place)| Some(Step::DeletePod(*seat, defect(place)?)))
+    view.places.keys().find_map(|seat| Some(Step::DeletePod(*seat, defect(view, *seat)?)))
 }
 
-fn defect(place: &Place) -> Option<PodCause> {
+fn defect(view: &View, seat: Seat) -> Option<PodCause> {
+    let place = view.place(seat);
     let pod = place.pod.filter(|pod| !pod.is_ending)?;
     if pod.has_finished {
         return Some(PodCause::Finished);
@@ -24,14 +23,14 @@ fn defect(place: &Place) -> Option<PodCause> {
     if pod.is_ready || place.vitals.is_some_and(|vitals| vitals.is_in_sync) || place.is_node_lost() {
         return None;
     }
-    if pod.lacks_log_limits && place.is_volume_full() {
-        return Some(PodCause::NoLogLimits);
+    if pod.has_last_good_settings && view.needs_last_good_settings(seat) {
+        return None;
     }
     // A pod with good settings may only be booting or waiting for a quorum, and the new settings may be bad.
-    let is_failing =
-        place.trouble().is_some() || pod.fault.is_some_and(|fault| fault != Fault::NodeRestarted);
-    let has_nothing_to_lose =
-        !pod.has_last_good_settings || is_failing || pod.is_long_unready || place.data() == Some(Data::Empty);
+    let has_nothing_to_lose = !pod.has_last_good_settings
+        || place.is_failing()
+        || pod.is_long_unready
+        || place.data() == Some(Data::Empty);
     (pod.is_outdated && has_nothing_to_lose).then_some(PodCause::DownWithOldSettings)
 }
 

@@ -48,8 +48,6 @@ pub struct Pod {
     pub settings: u32,
     /// Whether it has the settings with which all members last served.
     pub has_last_good_settings: bool,
-    /// Whether release 0.1.0 created it, so that its WAL can fill its volume.
-    pub lacks_log_limits: bool,
     pub is_ready: bool,
     /// By its node's last word.
     pub is_running: bool,
@@ -167,6 +165,24 @@ impl View {
         }
     }
 
+    /// Whether this member should have the last good settings rather than the desired ones: another member fails with
+    /// the desired settings, none serves with them, and yet another still runs with the last good ones.
+    pub fn needs_last_good_settings(&self, seat: Seat) -> bool {
+        let others = || {
+            let others = self.places.iter().filter(move |(other, _)| **other != seat);
+            others.filter_map(|(_, place)| Some((place, place.pod.filter(|pod| !pod.is_ending)?)))
+        };
+        let fails_with_desired = others().any(|(place, pod)| {
+            let is_desired = !pod.is_outdated && !pod.is_refused;
+            let is_failing = place.is_failing() || place.report.is_none() && pod.is_running;
+            let has_other_cause = place.is_node_lost() || place.is_volume_full();
+            is_desired && is_failing && !has_other_cause && !self.serves_with(pod.settings)
+        });
+        let runs_with_last_good = others()
+            .any(|(place, pod)| pod.has_last_good_settings && place.report.is_some() && !place.is_failing());
+        fails_with_desired && runs_with_last_good
+    }
+
     /// Whether some member serves with these settings. If none does, they may be why another fails.
     fn serves_with(&self, settings: u32) -> bool {
         self.voters()
@@ -191,6 +207,13 @@ impl Place {
     /// Why its etcd fails to run, if its agent says so.
     pub fn trouble(&self) -> Option<&str> {
         self.report.as_ref()?.trouble.as_deref()
+    }
+
+    /// Whether its agent, its kubelet or the scheduler says that it cannot run.
+    pub fn is_failing(&self) -> bool {
+        let fault = self.pod.and_then(|pod| pod.fault);
+        self.trouble().is_some()
+            || self.report.is_none() && fault.is_some_and(|fault| fault != Fault::NodeRestarted)
     }
 
     /// Whether neither Kubernetes nor the operator hears from its node.

@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeSet,
+    net::IpAddr,
     sync::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering},
@@ -58,6 +59,10 @@ impl Gateway {
             }
         }
         written
+    }
+
+    pub fn connect_to(&self, address: IpAddr) -> Caller {
+        Caller::new(&self.identity, &self.host, Some(address)).unwrap()
     }
 
     fn connect(&self) -> Caller {

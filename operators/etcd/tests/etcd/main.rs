@@ -11,6 +11,7 @@ mod quorum;
 mod restore;
 mod rig;
 mod settings;
+mod soak;
 mod space;
 mod storm;
 mod upgrade;

@@ -47,6 +47,10 @@ impl Rig {
         Some(Self { operator, clock, inside: Inside::new(&cluster), cluster })
     }
 
+    pub fn parts(&mut self) -> (&Lab, &mut RunningOperator, &Inside) {
+        (&self.cluster, &mut self.operator, &self.inside)
+    }
+
     /// The real `etcdctl`, in a pod that has only the binding.
     pub async fn etcdctl(&self, cluster: &str, args: &[&str]) -> String {
         let binding = format!("{cluster}-binding");

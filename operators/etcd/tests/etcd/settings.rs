@@ -33,7 +33,16 @@ async fn a_memory_limit_that_is_too_low_costs_no_volume_and_can_be_reverted() {
             rig.list::<Pod>().await.iter().any(is_overdue)
         })
         .await;
-        eprintln!("with {limit}: {:?}", rig.status().await.members);
+        let members = rig.status().await.members;
+        eprintln!("with {limit}: {members:?}");
+        if limit == "8Mi" {
+            // A second member with that limit would end the quorum.
+            let other = &members.iter().find(|member| member.state == MemberState::Serving).unwrap().name;
+            let old = rig.exists::<Pod>(other).await.uid();
+            rig.delete::<Pod>(other).await;
+            assert!(!has_limit(&rig.until::<Pod>(other, |pod| pod.uid() != old).await));
+            rig.goes_on(&writer).await;
+        }
         rig.change(json!({"resources": null})).await;
         rig.weather(async |rig, _| !rig.list::<Pod>().await.iter().any(has_limit)).await;
         assert_eq!(rig.uids::<PersistentVolumeClaim>().await, pvcs, "{:?}", rig.event_notes().await);

@@ -64,14 +64,15 @@ async fn the_agents_of_0_1_0_keep_serving_and_failing_over_until_they_are_rolled
 
 #[tokio::test]
 #[ignore = "the long run"]
-async fn a_cluster_of_0_1_0_whose_wal_has_filled_its_volumes_heals() {
+async fn a_cluster_of_0_1_0_whose_wal_has_filled_its_volumes_says_so_and_heals_when_they_grow() {
     let Some(mut rig) = released_cluster().await else { return };
     rig.call("store", "kv/put", put("kept", "yes")).await;
     let pvcs = rig.uids::<PersistentVolumeClaim>().await;
     assert!(rig.overwrite_large_key(1100).await < 1100, "the volumes have not filled");
 
     rig.operator.restart();
-    rig.shaken().await;
+    rig.condition::<EtcdCluster>("store", "Reconciling", "VolumeFull").await;
+    rig.change(json!({"storage": {"size": "2Gi"}})).await;
     rig.weather(async |rig, _| new_agents(rig).await == 3).await;
     assert_eq!(rig.overwrite_large_key(100).await, 100);
     rig.call("store", "kv/put", put("large", "small again")).await;

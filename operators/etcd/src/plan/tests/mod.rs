@@ -260,6 +260,21 @@ fn too_little_memory_replaces_no_member_and_its_revert_heals() {
 }
 
 #[test]
+fn bad_settings_do_not_spread_to_a_pod_that_is_deleted_or_a_member_that_is_replaced() {
+    for outcome in [Outcome::Thrashes, Outcome::FitsNoNode] {
+        for (replicas, fault) in [(3, Event::DeletePod(2)), (5, Event::Wipe(2))] {
+            let mut world = World::new(replicas, false);
+            settle(&mut world);
+            world.suffer(Event::ChangeSettings(outcome));
+            settle(&mut world);
+            world.suffer(fault);
+            assert_eq!(settle(&mut world), Step::Wait(Awaited::ToServe(1)), "{outcome:?} and {fault:?}");
+            assert!(world.view().serves_clients(2), "{outcome:?} and {fault:?}");
+        }
+    }
+}
+
+#[test]
 fn refused_settings_hold_up_no_healing() {
     for fault in
         [Event::DeletePod(1), Event::Wipe(1), Event::DeleteClaim(1), Event::Fail(1, Trouble::IoError)]
@@ -303,14 +318,9 @@ fn a_silent_member_is_replaced_only_on_evidence_that_a_new_volume_would_help() {
 }
 
 #[test]
-fn a_pod_that_is_only_booting_keeps_its_good_settings_and_a_full_pod_of_0_1_0_is_replaced() {
+fn a_pod_that_is_only_booting_keeps_its_good_settings() {
     let booting = step_with_member_down(|_, pod| *pod = Pod { is_outdated: true, is_running: false, ..*pod });
     assert_eq!(booting, Step::Wait(Awaited::ToServe(1)));
-    let full = step_with_member_down(|place, pod| {
-        pod.lacks_log_limits = true;
-        place.report = Some(Report { trouble: Some("no space left on device".into()), ..Report::default() });
-    });
-    assert_eq!(full, Step::DeletePod(1, PodCause::NoLogLimits));
 }
 
 #[test]

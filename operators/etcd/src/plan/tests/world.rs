@@ -373,8 +373,9 @@ impl World {
             self.wish.snapshot = Some("backup".into());
         }
         let is_refused = self.settings.outcome == Outcome::Refused;
-        let accepted = if is_refused { self.last_good } else { Some(self.settings) };
         for seat in seats(&self.wish, view) {
+            let falls_back = is_refused || view.needs_last_good_settings(seat);
+            let accepted = if falls_back { self.last_good } else { Some(self.settings) };
             let machine = self.machines.entry(seat).or_default();
             if machine.volume == Volume::Absent {
                 machine.volume = Volume::Unbound;
