@@ -2,21 +2,31 @@
 
 use redis::cmd;
 use tokio::time::sleep;
-use windvane::{futures::future::try_join_all, prelude::*};
+use windvane::{
+    futures::future::{join_all, try_join_all},
+    prelude::*,
+    tracing::{debug, info},
+};
+use windvane_stateful::agent::within;
 
 use crate::{
-    agent::config::{ADMIN, BUS_PORT, PEER_RIGHTS, PORT, replicator},
+    agent::api::LEASE_PATH,
+    agent::config::{ADMIN, AGENT_PORT, BUS_PORT, PEER_RIGHTS, PORT, replicator},
     client::{Client, GUARDS, cluster},
     cluster::Cx,
+    decision_log, history,
     objects::Objects,
     observe::{Holdings, Observation},
-    plan::{Id, Move, Seat, Step},
+    plan::{self, Id, Move, Seat, Step},
     security::Login,
 };
 
 /// Valkey gives up a handover after five seconds.
 const HANDOVER_CHECKS: usize = 60;
 const KEYS_AT_ONCE: usize = 100;
+/// A slot with more keys is finished over several reconciles, so that a server cannot hold one up for ever.
+const BATCHES_AT_ONCE: usize = 100;
+const LEASE_TIMEOUT: Duration = Duration::from_secs(1);
 const MIGRATE_MILLISECONDS: u32 = 20_000;
 
 pub struct Actor<'a> {
@@ -28,6 +38,27 @@ pub struct Actor<'a> {
 }
 
 impl Actor<'_> {
+    /// Records which members are stale, and only then lets the primaries go on without those members.
+    pub async fn renew_leases(&self, step: &Step) -> Result<()> {
+        let view = &self.seen.view;
+        let record = plan::stale_record(view, step);
+        if record != view.stale {
+            let changed =
+                view.shards().into_iter().filter(|shard| record.get(shard) != view.stale.get(shard));
+            let members = decision_log::members(self.objects, view, &Vec::from_iter(changed));
+            info!(before = ?view.stale, after = ?record, members, "recording which members are stale");
+            history::record_stale_members(self.cx, self.objects.cluster, record).await?;
+        }
+        let renew = async |seat: Seat| {
+            let Some((agent, token)) = self.seen.agents.get(&seat) else { return };
+            if let Err(error) = within(LEASE_TIMEOUT, agent.send::<()>(AGENT_PORT, LEASE_PATH, token)).await {
+                debug!(%error, member = self.objects.member(seat), "cannot renew the lease");
+            }
+        };
+        join_all(plan::lease_holders(view).into_iter().map(renew)).await;
+        Ok(())
+    }
+
     pub async fn take(&self, step: &Step) -> Result<()> {
         let Self { cx, held, .. } = *self;
         let pod = |seat| held.pods.get(seat).ok_or_else(unplanned);
@@ -77,7 +108,7 @@ impl Actor<'_> {
                 }
                 Ok(())
             }
-            Step::TakeOver(seat) => self.client(*seat)?.tell(cluster("FAILOVER").arg("TAKEOVER")).await,
+            Step::TakeOver(seat) => self.take_over(*seat).await,
             Step::HandOverTo(seat) => self.hand_over(*seat).await,
             Step::Forget(id) => {
                 let mindful = self.seen.view.nodes().filter(|(_, node)| node.peers.contains_key(id));
@@ -105,6 +136,17 @@ impl Actor<'_> {
 
     async fn meet(&self, (seat, other): (Seat, Seat)) -> Result<()> {
         self.client(seat)?.tell(cluster("MEET").arg(self.address(other)?).arg(PORT).arg(BUS_PORT)).await
+    }
+
+    /// The observation is some seconds old. If the old primary is back by now, its agent is about to lift its fence.
+    async fn take_over(&self, seat: Seat) -> Result<()> {
+        let client = self.client(seat)?;
+        let is_suspect = |node: &plan::Node| node.primary().is_some_and(|(_, primary)| primary.is_suspect);
+        let was_suspect = self.seen.view.node(seat).is_some_and(is_suspect);
+        if was_suspect && !is_suspect(&client.statement(seat.shard, |_| None).await?.node) {
+            return Err(Error::failed("its primary has answered again"));
+        }
+        client.tell(cluster("FAILOVER").arg("TAKEOVER")).await
     }
 
     /// It is waited for, since asking again would begin it anew.
@@ -148,7 +190,10 @@ impl Actor<'_> {
         };
         set(taker, "IMPORTING", from).await?;
         set(giver, "MIGRATING", to).await?;
-        loop {
+        for batch in 0.. {
+            if batch == BATCHES_AT_ONCE {
+                return Err(Error::failed("more keys are left to move"));
+            }
             let keys: Vec<Vec<u8>> = giver.ask(cluster("GETKEYSINSLOT").arg(slot).arg(KEYS_AT_ONCE)).await?;
             if keys.is_empty() {
                 break;

@@ -8,10 +8,17 @@ use windvane::{
 };
 use windvane_stateful::{annotations, volume};
 
-use crate::{api::ValkeyCluster, cluster::Cx, observe::Holdings};
+use crate::{
+    api::ValkeyCluster,
+    cluster::Cx,
+    observe::Holdings,
+    plan::{Shard, StaleMembers, StaleRecord},
+};
 
 /// On the ValkeyCluster.
 const HISTORY_ANNOTATION: &str = "valkey.windvane.dev/history";
+/// On the ValkeyCluster, while any member has missed writes.
+const STALE_ANNOTATION: &str = "valkey.windvane.dev/stale";
 /// On each PVC: the highest minor version that a member has run, such as `9.1`.
 const VERSION_ANNOTATION: &str = "valkey.windvane.dev/version";
 
@@ -19,6 +26,13 @@ const VERSION_ANNOTATION: &str = "valkey.windvane.dev/version";
 #[serde(crate = "windvane::serde")]
 struct History {
     formed: bool,
+}
+
+/// A list, because JSON has no numbers as keys.
+#[derive(Serialize, Deserialize)]
+#[serde(crate = "windvane::serde")]
+struct Stale {
+    shards: Vec<(Shard, StaleMembers)>,
 }
 
 /// A version of Valkey without its patch, as the major and the minor number.
@@ -32,6 +46,18 @@ pub fn has_formed(cluster: &ValkeyCluster) -> Result<bool> {
 
 pub async fn record_formed(cx: &Cx, cluster: &ValkeyCluster) -> Result<()> {
     annotations::write(cx, cluster, HISTORY_ANNOTATION, &History { formed: true }).await
+}
+
+pub fn stale_members(cluster: &ValkeyCluster) -> Result<StaleRecord> {
+    let stale = annotations::read::<Stale>(cluster, STALE_ANNOTATION)?;
+    Ok(stale.into_iter().flat_map(|stale| stale.shards).collect())
+}
+
+pub async fn record_stale_members(cx: &Cx, cluster: &ValkeyCluster, record: StaleRecord) -> Result<()> {
+    if record.is_empty() {
+        return cx.forget(STALE_ANNOTATION).await;
+    }
+    annotations::write(cx, cluster, STALE_ANNOTATION, &Stale { shards: record.into_iter().collect() }).await
 }
 
 /// Refuses a version that is older than the data. The CRD's rule does that only for an object that is changed, and not

@@ -18,20 +18,24 @@ mod agent;
 pub mod api;
 mod client;
 mod cluster;
+mod decision_log;
 mod history;
 mod objects;
 mod observe;
 mod plan;
+mod pod_status;
+mod primaries;
 mod report;
 mod security;
 mod slots;
+mod timing;
 
 use windvane::prelude::*;
 
 /// The operator.
 pub fn operator() -> Operator {
     Operator::new("valkey")
-        .control_with(|flags| Ok(cluster::Clusters { flags, returns: Default::default() }))
+        .control_with(|flags| Ok(cluster::Clusters::new(flags)))
         .except("all-secrets", "it keeps each cluster's password beside it, in any namespace that it serves")
 }
 

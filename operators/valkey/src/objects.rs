@@ -17,7 +17,7 @@ use windvane_stateful::{
 };
 
 use crate::{
-    agent::config::{BUS_PORT, DATA_FOLDER, PORT, PROBE_PORT, RUN_FOLDER, SECRET_FOLDER},
+    agent::config::{AGENT_PORT, BUS_PORT, DATA_FOLDER, PORT, PROBE_PORT, RUN_FOLDER, SECRET_FOLDER},
     api::ValkeyCluster,
     client::{GUARDS, Guard},
     plan::Seat,
@@ -34,6 +34,12 @@ pub struct Objects<'a> {
 pub fn seat_of(labels: &Labels) -> Option<Seat> {
     let label = |name| labels.get(name)?.parse().ok();
     Some(Seat { shard: label(SHARD_LABEL)?, number: label(SEAT_LABEL)? })
+}
+
+/// The seat of the member with this name in DNS.
+pub fn seat_at(host: &str) -> Option<Seat> {
+    let mut parts = host.split('.').next()?.rsplit('-').map(|part| part.parse().ok());
+    Some(Seat { number: parts.next()??, shard: parts.next()?? })
 }
 
 fn labels(seat: Seat) -> BTreeMap<String, String> {
@@ -57,11 +63,6 @@ impl Objects<'_> {
 
     pub fn member_host(&self, seat: Seat) -> String {
         members::host(self.cluster, &self.member(seat))
-    }
-
-    pub fn seat_at(&self, host: &str) -> Option<Seat> {
-        let mut parts = host.split('.').next()?.rsplit('-').map(|part| part.parse().ok());
-        Some(Seat { number: parts.next()??, shard: parts.next()?? })
     }
 
     pub fn services(&self) -> [Service; 2] {
@@ -90,6 +91,7 @@ impl Objects<'_> {
         let valkey = Process::new("valkey", &self.image())
             .port("valkey", PORT)
             .port("bus", BUS_PORT)
+            .port("agent", AGENT_PORT)
             .requests("100m", "256Mi")
             .readiness(pods::probe(PROBE_PORT, "/readyz", 1, 3))
             .env_from_field("POD_IP", "status.podIP")

@@ -8,19 +8,29 @@ use std::{
 use parking_lot::Mutex;
 use tokio::net::TcpStream;
 use windvane::{futures::future::join_all, jiff::Timestamp, prelude::*};
-use windvane_stateful::{agent::within, members, pods::PodReading};
+use windvane_stateful::{
+    agent::{Caller, within},
+    members,
+    pods::PodReading,
+};
 
 use crate::{
-    agent::config::PORT,
+    agent::{
+        api::{LeaseToken, REPORT_PATH, Report},
+        config::{AGENT_PORT, PORT},
+    },
     client::{Client, Statement},
     cluster::Cx,
-    objects::Objects,
+    objects::{Objects, seat_at},
     plan::{self, Place, Seat, View, Volume},
+    pod_status::{self, Exit},
     security::Login,
 };
 
 /// A member that is slower counts as silent.
 const PATIENCE: Duration = Duration::from_secs(3);
+/// For the agent, after its Valkey has answered.
+const AGENT_PATIENCE: Duration = Duration::from_secs(2);
 const BLIND: Duration = Duration::from_secs(60);
 
 /// A cluster's pods and claims.
@@ -31,7 +41,9 @@ pub type Holdings = members::Holdings<Seat>;
 pub struct Observation {
     pub view: View,
     pub clients: BTreeMap<Seat, Client>,
-    /// What each has said that did not answer.
+    /// The agents that have answered, each with the token that renews its lease.
+    pub agents: BTreeMap<Seat, (Caller, LeaseToken)>,
+    /// Why a member, or its agent, did not answer.
     pub troubles: BTreeMap<Seat, String>,
     pub versions: Vec<String>,
     /// When the latest migration failed, and why.
@@ -55,10 +67,12 @@ fn place(held: &Holdings, seat: Seat, objects: &Objects, now: Timestamp, last_re
         host: pod.spec.as_ref().and_then(|spec| spec.node_name.clone()).unwrap_or_default(),
         is_outdated: objects.is_outdated(pod),
         is_running: pod.is_running(),
-        is_unschedulable: pod.is_unschedulable(),
+        is_node_lost: pod_status::is_node_lost(pod),
+        is_unschedulable: pod.is_unschedulable() && !pod_status::lacks_resources(pod),
         is_ending: pod.is_deleted(),
         has_finished: pod.has_finished(),
-        has_crashed: pod.last_words().is_some(),
+        has_crashed: pod_status::last_exit(pod) == Some(Exit::Failed),
+        was_never_ready: pod_status::was_never_ready(pod),
         unready_for: (!pod.is_ready()).then(|| seconds(pod.readiness_since())),
         is_overdue: pod.is_overdue(last_return, now, spec.replace_after_seconds),
     });
@@ -97,15 +111,25 @@ pub async fn observe(
 ) -> Observation {
     let staying = held.pods.iter().filter(|(_, pod)| !pod.is_deleted());
     let asked = Vec::from_iter(staying.filter_map(|(seat, pod)| Some((*seat, pod.address()?))));
-    let answers = join_all(asked.iter().map(|(seat, address)| ask(objects, login, *seat, *address))).await;
-    let answering = answers.iter().filter(|answer| matches!(answer, Answer::Given(..))).count();
+    let ask_both = async |(seat, address): &(Seat, IpAddr)| {
+        let answer = ask(objects, login, *seat, *address).await;
+        let report = match &answer {
+            Answer::Given(_, statement) if statement.node.me.has_fencing => {
+                Some(ask_agent(objects, login, *seat, *address).await)
+            }
+            _ => None,
+        };
+        (answer, report)
+    };
+    let answers = join_all(asked.iter().map(ask_both)).await;
+    let answering = answers.iter().filter(|(answer, _)| matches!(answer, Answer::Given(..))).count();
     let last_return = returns.note(objects.cluster.uid().unwrap_or_default(), answering, cx.now());
 
     let mut seen = Observation::default();
     let seats = held.pods.keys().chain(held.claims.keys());
     seen.view.places =
         seats.map(|seat| (*seat, place(held, *seat, objects, cx.now(), last_return))).collect();
-    for ((seat, _), answer) in asked.into_iter().zip(answers) {
+    for ((seat, _), (answer, report)) in asked.into_iter().zip(answers) {
         let place = seen.view.places.entry(seat).or_default();
         place.is_busy = matches!(answer, Answer::Refused(_));
         match answer {
@@ -116,6 +140,16 @@ pub async fn observe(
                 seen.setback = seen.setback.take().max(statement.setback);
             }
             Answer::Refused(why) | Answer::None(why) => drop(seen.troubles.insert(seat, why.to_string())),
+        }
+        match (report, &mut place.node) {
+            (Some(Ok((caller, report))), Some(node)) => {
+                node.is_volume_full |= report.is_volume_full;
+                seen.agents.insert(seat, (caller, report.token));
+            }
+            (Some(Err(why)), _) => {
+                seen.troubles.insert(seat, format!("its agent does not answer on port {AGENT_PORT}: {why}"));
+            }
+            _ => {}
         }
     }
     // Retained volumes tell of a cluster that this object has never seen.
@@ -134,15 +168,30 @@ async fn ask(objects: &Objects<'_>, login: &Login, seat: Seat, address: IpAddr) 
     let answer = within(PATIENCE, async {
         let client =
             Client::secure(stream, login.tls.clone(), &objects.member_host(seat), &login.password).await?;
-        let mut statement = client.statement(seat.shard, |host| objects.seat_at(host)).await?;
+        let mut statement = client.statement(seat.shard, seat_at).await?;
         if statement.node.me.seat != Some(seat) {
             return Ok(Answer::None(Error::failed("another member has its address")));
         }
         if seat.shard >= objects.cluster.spec.shards && statement.node.is_primary() {
             statement.node.memory.keys_by_slot = client.keys_by_slot().await?;
         }
+        if statement.node.is_primary() && !statement.node.me.slots.is_empty() {
+            statement.node.write_refusal = client.write_refusal().await?;
+        }
+        statement.node.is_volume_full = statement.node.has_disk_error;
         statement.node.is_guarded = statement.settings != objects.unguarded();
         Ok(Answer::Given(client, statement.into()))
     });
     answer.await.unwrap_or_else(Answer::Refused)
+}
+
+async fn ask_agent(
+    objects: &Objects<'_>,
+    login: &Login,
+    seat: Seat,
+    address: IpAddr,
+) -> Result<(Caller, Report)> {
+    let caller = Caller::new(&login.identity, &objects.member_host(seat), Some(address))?;
+    let report = within(AGENT_PATIENCE, caller.get(AGENT_PORT, REPORT_PATH)).await?;
+    Ok((caller, report))
 }

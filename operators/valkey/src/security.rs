@@ -7,7 +7,7 @@ use rustls::ClientConfig;
 use windvane::prelude::*;
 use windvane_stateful::{
     binding::Binding,
-    certificates::{Authority, Subject},
+    certificates::{Authority, Identity, Subject},
     volume::Storage,
 };
 
@@ -21,6 +21,7 @@ const AUTHORITY: Authority = Authority::new("Valkey");
 
 /// What the operator connects with.
 pub struct Login {
+    pub identity: Identity,
     pub tls: Arc<ClientConfig>,
     pub password: String,
 }
@@ -63,5 +64,5 @@ pub async fn provide(cx: &Cx, objects: &Objects<'_>, is_in_use: bool) -> Result<
     let facts = facts.map(|(key, value)| (key.to_owned(), value));
     let binding = Binding::provide(cx, objects.name("binding"), "redis", facts).await?;
     cx.status(|status| status.binding = Some(binding));
-    Ok(Login { tls: identity.client()?.into(), password: admin_password })
+    Ok(Login { tls: identity.client()?.into(), identity, password: admin_password })
 }

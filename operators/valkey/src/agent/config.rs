@@ -1,15 +1,19 @@
 //! Valkey's configuration, and its users.
 
-use std::fmt::Write;
+use std::{fmt::Write, time::Duration};
 
 use windvane::Result;
 
-use super::Options;
+use super::{
+    Options,
+    volume::{CLUSTER_FOLDER, NODES_CONF},
+};
 use crate::plan::Shard;
 
 pub const PORT: u16 = 6379;
 pub const BUS_PORT: u16 = 16379;
 pub const PROBE_PORT: u16 = 8080;
+pub const AGENT_PORT: u16 = 8443;
 pub const DATA_FOLDER: &str = "/data";
 pub const SECRET_FOLDER: &str = "/secrets";
 pub const RUN_FOLDER: &str = "/run/valkey";
@@ -23,6 +27,31 @@ pub const ADMIN_PASSWORD: &str = "operator-password";
 
 /// What one node may do on another. Copying it is granted apart.
 pub const PEER_RIGHTS: [&str; 6] = ["on", "~*", "&*", "+@all", "-psync", "-sync"];
+
+/// A fenced primary has this `min-replicas-to-write`, so Valkey answers every write with `NOREPLICAS`.
+pub const FENCED: &str = "1000000";
+
+/// The settings that fence a primary, or else the user's own values for them.
+pub fn write_guard(options: &Options, is_fenced: bool) -> Vec<(&'static str, &str)> {
+    let setting = |name: &'static str, fenced, default| {
+        let given =
+            options.settings.iter().rev().find_map(|setting| setting.strip_prefix(name)?.strip_prefix('='));
+        (name, if is_fenced { fenced } else { given.unwrap_or(default) })
+    };
+    // A lag of zero would turn the check off.
+    vec![setting("min-replicas-to-write", FENCED, "0"), setting("min-replicas-max-lag", "10", "10")]
+}
+
+/// The agent publishes how far a replica is behind as its `replica-priority`, which Valkey ignores in cluster mode.
+/// As for Sentinel, a lower value is better and 0 means that the replica must not be promoted.
+pub fn replica_priority(behind: Option<Duration>) -> u64 {
+    behind.map_or(0, |behind| behind.as_secs().saturating_add(1))
+}
+
+/// The inverse of [`replica_priority`].
+pub fn behind(replica_priority: u64) -> Option<Duration> {
+    replica_priority.checked_sub(1).map(Duration::from_secs)
+}
 
 /// The user that a shard's nodes are on other nodes.
 ///
@@ -65,6 +94,11 @@ pub fn render(options: &Options, secrets: &Secrets) -> String {
         set(name, &[value]);
     }
 
+    // Valkey starts fenced. The agent lifts that once it knows the member's role.
+    for (name, value) in write_guard(options, true) {
+        set(name, &[value]);
+    }
+
     let user = replicator(options.shard);
     let file = |name| format!("{SECRET_FOLDER}/{name}");
     for (name, value) in [
@@ -82,6 +116,10 @@ pub fn render(options: &Options, secrets: &Secrets) -> String {
         ("save", ""),
         ("appendonly", if options.durable { "yes" } else { "no" }),
         ("cluster-enabled", "yes"),
+        ("cluster-config-file", &format!("{CLUSTER_FOLDER}/{NODES_CONF}")),
+        // The agent starts elections. The flag `nofailover` also tells the others that this member has such an agent.
+        ("cluster-replica-no-failover", "yes"),
+        ("replica-priority", "0"),
         ("cluster-announce-ip", &options.address.to_string()),
         ("cluster-announce-hostname", &options.host),
         ("cluster-preferred-endpoint-type", "hostname"),

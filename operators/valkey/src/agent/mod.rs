@@ -1,31 +1,43 @@
-//! The first process of a member's pod. It starts Valkey, sees to it that a node without its data is a new
-//! node, answers the kubelet, and hands on renewed certificates and passwords.
+//! The first process of a member's pod.
+//!
+//! It starts Valkey with the right identity, fences a primary that may have been replaced, starts elections, answers
+//! the kubelet and the operator, and hands renewed certificates and passwords to Valkey. Its choices are in [`decide`].
 
+pub mod api;
 pub mod config;
+pub mod decide;
+mod siblings;
+mod supervisor;
+mod volume;
 
-use std::{convert::Infallible, fs, net::IpAddr, path::Path, time::Duration};
+use std::{fs, net::IpAddr, process::ExitStatus, time::Duration};
 
+use api::Shared;
 use clap::{Args, Subcommand};
-use config::{DATA_FOLDER, PROBE_PORT, RUN_FOLDER, SECRET_FOLDER, SOCKET, Secrets};
-use redis::cmd;
+use config::{DATA_FOLDER, PROBE_PORT, RUN_FOLDER, Secrets};
+use decide::{Start, decide_start};
 use rustix::process::{Pid, Signal, kill_process};
+use supervisor::{RestartAsNewNode, Supervisor};
 use tokio::{
-    net::UnixStream,
     process::Child,
-    signal::unix::{SignalKind, signal},
-    sync::watch,
-    time::sleep,
+    signal::unix::{self, SignalKind},
+    time::timeout,
 };
-use windvane::{Error, Result};
+use volume::Volume;
+use windvane::{Error, Result, tracing::info};
 use windvane_stateful::{
     agent::{answer, serve_plain},
     program,
 };
 
-use crate::{
-    client::Client,
-    plan::{Link, Node, Shard},
-};
+use crate::plan::Shard;
+
+/// How often the agent looks at Valkey, and at the other members of its shard.
+const ROUND: Duration = Duration::from_millis(500);
+/// The pod is unready once Valkey has not answered for this long.
+const READY_FOR: Duration = Duration::from_secs(3);
+/// Valkey waits for up to ten seconds for its replicas before it exits.
+const SHUTDOWN_RETRY: Duration = Duration::from_secs(12);
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -33,6 +45,7 @@ pub enum Command {
     Member(Options),
 }
 
+/// A user can pin the agent of release 0.1.0, so the operator must pass no argument that it lacks.
 #[derive(Args)]
 pub struct Options {
     shard: Shard,
@@ -48,124 +61,72 @@ pub struct Options {
     settings: Vec<String>,
 }
 
-/// A file that says that this node has been in step with a primary. If it has no keys, its shard had none.
-const HAS_SYNCED: &str = "has-synced";
-
-/// Why Valkey must start again.
-struct CameBackEmpty;
-
 pub async fn run(Command::Member(options): Command) -> Result<()> {
-    let (shard, mut terminate) = (options.shard, signal(SignalKind::terminate())?);
-    // Whom Valkey knows, which lags behind the Secret.
-    let secrets = watch::Sender::new(Secrets::read()?);
-    let known = secrets.subscribe();
-    let probes = serve_plain(PROBE_PORT, move |_| {
-        let secrets = known.borrow().clone();
-        async move { answer(is_ready(shard, &secrets).await) }
-    });
-    tokio::pin!(probes);
+    tracing_subscriber::fmt().with_ansi(false).with_target(false).init();
+    let shared = Shared::new();
+    let probed = shared.clone();
+    let probes = serve_plain(PROBE_PORT, move |_| std::future::ready(answer(readiness(&probed))));
+    tokio::select! {
+        Err(error) = probes => Err(error),
+        Err(error) = api::serve(shared.clone()) => Err(error),
+        result = run_valkey(&options, &shared) => result,
+    }
+}
 
-    let mut has_data = options.durable && Path::new(DATA_FOLDER).join("appendonlydir").exists();
+async fn run_valkey(options: &Options, shared: &Shared) -> Result<()> {
+    let mut terminate = unix::signal(SignalKind::terminate())?;
+    let volume = Volume::new(DATA_FOLDER, options.durable);
+    let contents =
+        volume.inspect().map_err(|error| Error::from(error).context("cannot prepare the volume"))?;
+    let mut start = decide_start(contents);
+    info!(?start, ?contents, "decided how Valkey starts");
     loop {
-        if !has_data {
-            forget_identity(&options)?;
-        }
-        let mut valkey = start(&options, &secrets.borrow())?;
-        tokio::select! {
-            ending = valkey.wait() => return Err(Error::failed(format_args!("Valkey has ended with {}", ending?))),
-            Err(error) = &mut probes => return Err(error),
-            _ = terminate.recv() => return stop(valkey).await,
-            Err(CameBackEmpty) = attend(shard, &secrets) => {
-                eprintln!("This primary has no keys, and its replicas may. It starts again as a new node.");
+        let stored = volume.prepare(start)?;
+        let secrets = Secrets::read()?;
+        let mut valkey = spawn(options, &secrets)?;
+        let mut supervisor = Supervisor::new(options, shared, &volume, secrets, stored)?;
+        let ending = tokio::select! {
+            ending = wait(&mut valkey, &mut terminate) => Ok(ending?),
+            restart = supervisor.run() => Err(restart),
+        };
+        match ending {
+            Ok(status) => return supervisor.finish(status.success()).await,
+            Err(RestartAsNewNode) => {
                 valkey.kill().await?;
-                has_data = false;
+                supervisor.finish(false).await?;
+                start = Start::NewNode;
             }
         }
     }
 }
 
-/// A cache's folder outlasts its container, with the copy that it last had from its primary.
-fn forget_identity(options: &Options) -> Result<()> {
-    let files = ["nodes.conf", HAS_SYNCED].into_iter().chain((!options.durable).then_some("dump.rdb"));
-    let mut present = files.map(|file| Path::new(DATA_FOLDER).join(file)).filter(|file| file.exists());
-    Ok(present.try_for_each(fs::remove_file)?)
-}
-
-fn start(options: &Options, secrets: &Secrets) -> Result<Child> {
+fn spawn(options: &Options, secrets: &Secrets) -> Result<Child> {
     let file = format!("{RUN_FOLDER}/valkey.conf");
     fs::write(&file, config::render(options, secrets))?;
     program::spawn(tokio::process::Command::new("valkey-server").arg(file))
 }
 
-/// A primary first hands over to a replica. Valkey refuses to end while its log is not yet whole, so it is asked again.
-async fn stop(mut valkey: Child) -> Result<()> {
-    while let Some(pid) = valkey.id().and_then(|id| Pid::from_raw(id.cast_signed())) {
-        kill_process(pid, Signal::TERM)?;
-        let _ = tokio::time::timeout(Duration::from_secs(12), valkey.wait()).await;
-    }
-    Ok(())
-}
-
-async fn attend(shard: Shard, secrets: &watch::Sender<Secrets>) -> Result<Infallible, CameBackEmpty> {
-    let (mut known, mark) = (secrets.borrow().clone(), Path::new(DATA_FOLDER).join(HAS_SYNCED));
-    loop {
-        if let Ok((client, node)) = consult(shard, &known).await {
-            let has_replicas = node.peers.values().any(|peer| peer.primary.as_ref() == Some(&node.id));
-            let has_slots = node.is_primary() && !node.me.slots.is_empty();
-            // A primary takes no writes in its first two seconds.
-            if has_slots && has_replicas && node.keys == 0 && !node.is_open {
-                return Err(CameBackEmpty);
-            }
-            let has_part = !node.peers.is_empty() && (has_slots || !node.is_primary() && mark.exists());
-            if !has_part || client.open(shard).await.is_ok() {
-                break;
-            }
-        }
-        sleep(Duration::from_millis(50)).await;
+/// Fails if Valkey ends by itself. When the pod is terminated, it stops Valkey and returns how that has ended.
+///
+/// Valkey refuses to stop while it writes its first append-only file, so it is asked again.
+async fn wait(valkey: &mut Child, terminate: &mut unix::Signal) -> Result<ExitStatus> {
+    tokio::select! {
+        status = valkey.wait() => return Err(Error::failed(format_args!("Valkey has ended with {}", status?))),
+        _ = terminate.recv() => {}
     }
     loop {
-        sleep(Duration::from_secs(1)).await;
-        if !mark.exists() && consult(shard, &known).await.is_ok_and(|(_, node)| node.link == Link::Up) {
-            let _ = fs::write(&mark, "");
+        if let Some(pid) = valkey.id().and_then(|id| Pid::from_raw(id.cast_signed())) {
+            kill_process(pid, Signal::TERM)?;
         }
-        let Some(latest) = Secrets::read().ok().filter(|latest| *latest != known) else { continue };
-        match hand_on(&known, &latest).await {
-            Ok(()) => known = latest,
-            Err(error) => eprintln!("The changed Secret is not in use yet: {error}"),
+        if let Ok(status) = timeout(SHUTDOWN_RETRY, valkey.wait()).await {
+            return Ok(status?);
         }
-        secrets.send_replace(known.clone());
     }
 }
 
-async fn hand_on(known: &Secrets, latest: &Secrets) -> Result<()> {
-    let client = connect(known).await?;
-    // Setting one file reads them all again.
-    let reload =
-        ["SET", "tls-cert-file", &format!("{SECRET_FOLDER}/tls.crt"), "primaryauth", &latest.admin_password];
-    client.tell(cmd("CONFIG").arg(&reload)).await?;
-
-    // Among them are those of the shards that have given it slots.
-    let mut users: Vec<String> = client.ask(cmd("ACL").arg("USERS")).await?;
-    // Last, so that an attempt that fails can be repeated.
-    users.sort_by_key(|user| user == config::ADMIN);
-    for user in users {
-        let password = if user == "default" { &latest.password } else { &latest.admin_password };
-        client.tell(cmd("ACL").arg(&["SETUSER", &user, "resetpass", &format!(">{password}")])).await?;
+fn readiness(shared: &Shared) -> Result<()> {
+    if shared.status.lock().ready_at.is_some_and(|time| time.elapsed() < READY_FOR) {
+        return Ok(());
     }
-    Ok(())
-}
-
-async fn is_ready(shard: Shard, secrets: &Secrets) -> Result<()> {
-    let (_, node) = consult(shard, secrets).await?;
-    let serves = node.is_up && node.is_open && (node.is_primary() || node.link == Link::Up);
-    if serves { Ok(()) } else { Err(Error::failed("it is not in step with its cluster")) }
-}
-
-async fn consult(shard: Shard, secrets: &Secrets) -> Result<(Client, Node)> {
-    let client = connect(secrets).await?;
-    client.statement(shard, |_| None).await.map(|statement| (client, statement.node))
-}
-
-async fn connect(secrets: &Secrets) -> Result<Client> {
-    Client::over(UnixStream::connect(SOCKET).await?, &secrets.admin_password).await
+    Err(Error::failed("the member is fenced, or is not in sync with its cluster"))
 }

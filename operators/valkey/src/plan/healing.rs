@@ -1,20 +1,21 @@
 //! Forming a cluster, and forming it again after whatever has happened to it.
 
-use super::{Id, Impasse, Link, Node, Place, Seat, Shard, Step, View, Volume, Wish, resharding::share};
+use super::{
+    Id, Impasse, Link, Node, Place, Seat, Shard, Step, View, Volume, Wish,
+    failover::{self, RESTART},
+    resharding::share,
+    staleness::may_be_superseded,
+};
 use crate::slots::Slots;
-
-/// In seconds. A primary that is only restarting is back before this.
-const RESTART: u64 = 20;
-/// In seconds: how much later than its replica Kubernetes may notice that a primary's machine is gone.
-const NOTICE: u64 = 90;
 
 pub fn next(wish: &Wish, view: &View) -> Option<Step> {
     (view.places.iter().find_map(|(seat, place)| clear_away(view, *seat, place)))
         .or_else(|| meet(view))
-        .or_else(|| view.shards().into_iter().find_map(|shard| take_over(wish, view, shard)))
+        .or_else(|| view.shards().into_iter().find_map(|shard| failover::take_over(wish, view, shard)))
         .or_else(|| view.shards().into_iter().find_map(|shard| follow(view, shard)))
         .or_else(|| forget(wish, view))
         .or_else(|| assign(wish, view))
+        .or_else(|| view.shards().into_iter().find_map(|shard| failover::leave_full_volume(view, shard)))
 }
 
 pub fn impasse(wish: &Wish, view: &View) -> Option<Impasse> {
@@ -24,10 +25,28 @@ pub fn impasse(wish: &Wish, view: &View) -> Option<Impasse> {
         .fold(lost, |lost, id| lost.with(&view.slots_of(id)));
     let is_idle = |node: &Node| node.is_primary() && node.me.slots.is_empty();
     let stranger = view.nodes().find(|(_, node)| view.is_stranger(node) || is_idle(node) && node.keys > 0);
-    let is_needed = |seat: &Seat| is_stranded(view, *seat) && !is_expendable(view, *seat);
+    let is_needed = |seat: &Seat| {
+        (is_stranded(view, *seat) || has_only_stale_replicas(view, *seat)) && !is_expendable(view, *seat)
+    };
+    let full = Vec::from_iter(view.nodes().filter(|(_, node)| node.is_volume_full).map(|(seat, _)| seat));
     (Some(lost).filter(|lost| !lost.is_empty() && !wish.recovers).map(Impasse::Lost))
         .or(view.places.keys().copied().find(is_needed).map(Impasse::Unreachable))
         .or(stranger.map(|(seat, _)| Impasse::Stranger(seat)))
+        .or((!full.is_empty()).then_some(Impasse::VolumeFull(full)))
+}
+
+/// Whether it is a primary on a lost node that no replica can replace.
+fn has_only_stale_replicas(view: &View, seat: Seat) -> bool {
+    let place = view.place(seat);
+    place.node.is_none()
+        && place.pod.as_ref().is_some_and(|pod| pod.is_node_lost)
+        && owns_slots(view, seat)
+        && !view.seats_of(seat.shard).any(|other| failover::is_promotable(view, other))
+}
+
+/// Whether any node believes that the member at `seat` has slots.
+fn owns_slots(view: &View, seat: Seat) -> bool {
+    view.sightings().any(|(_, peer)| peer.seat == Some(seat) && !peer.slots.is_empty())
 }
 
 /// Pods and claims that are of no more use as they are.
@@ -43,32 +62,55 @@ fn clear_away(view: &View, seat: Seat, place: &Place) -> Option<Step> {
     }
     // The settings that it cannot start with may have been put right.
     let is_stale = pod.is_outdated || place.volume == Volume::Leaving;
-    let is_dead = pod.has_finished || is_stale && !pod.is_running && place.node.is_none();
+    let is_stopped = is_stale && !pod.is_running && place.node.is_none();
+    let is_dead = pod.has_finished || !view.refuses_new_pods && (is_stopped || is_hung(view, seat));
     (is_dead && !pod.is_ending).then_some(Step::DeletePod(seat))
 }
 
-/// Whether its machine has been gone for too long, or its volume keeps it from starting. One that has never
-/// been a member, or that fails with settings that nobody else has, is not: a new one would do no better.
+/// Whether its container runs on a healthy node and nobody hears from it, as when its memory limit is far too low.
+/// A new pod is the remedy, and keeps the volume.
+fn is_hung(view: &View, seat: Seat) -> bool {
+    let place = view.place(seat);
+    let Some(pod) = place.pod.as_ref().filter(|pod| pod.is_running && !pod.is_node_lost) else {
+        return false;
+    };
+    let has_waited = pod.is_outdated && pod.unready_for >= Some(RESTART) || pod.is_overdue && !place.is_busy;
+    let keeps_keys = place.volume != Volume::Absent || view.head(seat.shard).is_some() || pod.was_never_ready;
+    place.node.is_none() && has_waited && keeps_keys && is_suspect_to_all(view, seat)
+}
+
+fn is_suspect_to_all(view: &View, seat: Seat) -> bool {
+    view.sightings().all(|(_, peer)| peer.seat != Some(seat) || peer.is_suspect)
+}
+
+/// Whether its node has been gone for too long, or its volume keeps it from starting. A member that has never
+/// joined, or that fails with settings that no other member runs, is not stranded: a new volume would not help it.
 fn is_stranded(view: &View, seat: Seat) -> bool {
     let place = view.place(seat);
-    let settings_work =
-        view.nodes().any(|(seat, _)| view.place(seat).pod.as_ref().is_some_and(|pod| !pod.is_outdated));
-    let opinions = Vec::from_iter(view.sightings().filter(|(_, peer)| peer.seat == Some(seat)));
-    let is_held_back = place.volume == Volume::Bound && settings_work && !opinions.is_empty();
+    let Some(pod) = place.pod.as_ref().filter(|pod| pod.is_overdue) else { return false };
+    let settings_work = !pod.is_outdated
+        && view.nodes().any(|(seat, _)| view.place(seat).pod.as_ref().is_some_and(|pod| !pod.is_outdated));
+    let has_joined = view.sightings().any(|(_, peer)| peer.seat == Some(seat));
+    let is_held_back = place.volume == Volume::Bound && settings_work && has_joined;
+    let cannot_start = pod.is_unschedulable || pod.has_crashed;
     !place.is_busy
-        && opinions.iter().all(|(_, peer)| peer.is_suspect)
-        && place.pod.as_ref().is_some_and(|pod| {
-            let cannot_start = pod.is_unschedulable || pod.has_crashed;
-            pod.is_overdue && (pod.is_running || pod.is_ending || cannot_start && is_held_back)
-        })
+        && is_suspect_to_all(view, seat)
+        && (pod.is_node_lost || pod.is_ending || cannot_start && is_held_back)
 }
 
 /// Whether nothing is lost with it that could have come back.
 fn is_expendable(view: &View, seat: Seat) -> bool {
     // A primary that has been replaced while it was away does not know, until it is told.
-    let is_confirmed = |head| view.node(head).is_some_and(|head| head.is_up);
-    view.place(seat).volume != Volume::Bound && view.nodes().next().is_some()
-        || view.head(seat.shard).is_some_and(is_confirmed)
+    let is_confirmed = |head| {
+        view.node(head).is_some_and(|node| node.is_up && node.is_open) && !may_be_superseded(view, head)
+    };
+    let has_no_copy = match view.place(seat).volume {
+        Volume::Bound => false,
+        // A cache that is only cut off still has its keys, and in a majority it still takes writes.
+        Volume::Absent => !failover::may_silent_members_serve(view),
+        _ => true,
+    };
+    has_no_copy && view.nodes().next().is_some() || view.head(seat.shard).is_some_and(is_confirmed)
 }
 
 /// Nodes find each other by address, and remember the old ones.
@@ -86,47 +128,19 @@ fn meet(view: &View) -> Option<Step> {
     (!pairs.is_empty()).then_some(Step::Meet(pairs))
 }
 
-/// Valkey elects a replica only with the votes of most primaries, and only one that has been in step since it started.
-fn take_over(wish: &Wish, view: &View, shard: Shard) -> Option<Step> {
-    if view.head(shard).is_some() {
-        return None;
-    }
-    let replicas = view.nodes_of(shard).filter(|(_, node)| !node.is_primary());
-    let replicas = replicas.filter(|(_, node)| node.is_copy() || wish.recovers || !view.has_formed);
-    let (seat, heir) =
-        replicas.max_by_key(|(_, node)| (node.keys > 0, node.is_copy(), node.offset, node.keys))?;
-    let late = heir.me.primary.as_ref()?;
-    let seen = heir.peers.get(late)?;
-    // Another of the shard may have been elected already, and have later writes.
-    let rivals = view.sightings().filter(|(id, peer)| *id != late && peer.epoch > seen.epoch);
-    if rivals.into_iter().any(|(_, peer)| peer.slots.overlaps(&seen.slots)) {
-        return None;
-    }
-
-    let last = view.last_seat(late);
-    let is_best =
-        (view.seats_of(shard).filter(|other| Some(*other) != last)).all(|other| view.is_accounted_for(other));
-    let absence = last.map(|last| view.place(last)).filter(|place| place.node.is_none() && !place.is_busy);
-    let absence = absence.and_then(|place| place.pod.as_ref()?.unready_for);
-    let has_kept_up = match (heir.link, absence) {
-        (Link::Up, _) => true,
-        (Link::Down(down), absence) => down <= absence.unwrap_or(0) + NOTICE,
-        (Link::Never, _) => false,
-    };
-    let is_due = match view.is_ghost(late) {
-        true => is_best || has_kept_up && seen.is_suspect,
-        false => has_kept_up && seen.is_suspect && absence >= Some(RESTART),
-    };
-    is_due.then_some(Step::TakeOver(seat))
-}
-
 fn follow(view: &View, shard: Shard) -> Option<Step> {
     let head = view.head(shard)?;
     let leader = view.node(head)?;
     view.nodes_of(shard).find_map(|(seat, node)| {
         if seat == head || node.me.primary.as_ref() == Some(&leader.id) {
-            let is_fit = if seat == head { is_fit_to_copy(view, head) } else { node.link == Link::Up };
-            return (!node.is_open && is_fit).then_some(Step::Open(seat));
+            let is_fit = || {
+                if seat == head {
+                    is_fit_to_copy(view, head) && failover::may_resume(view, head)
+                } else {
+                    node.link == Link::Up
+                }
+            };
+            return (!node.is_open && is_fit()).then_some(Step::Open(seat));
         }
         // Following begins with a flush. Valkey itself turns a deposed primary and its replicas around.
         let is_spare = match &node.me.primary {

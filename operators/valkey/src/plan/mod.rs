@@ -3,8 +3,10 @@
 //! [`healing`] goes ahead whatever else is wrong. [`upkeep`] and [`resharding`] disturb a cluster, and so
 //! wait until it is whole and of one mind.
 
+mod failover;
 mod healing;
 mod resharding;
+mod staleness;
 #[cfg(test)]
 mod tests;
 mod upkeep;
@@ -13,6 +15,7 @@ mod view;
 use std::collections::BTreeSet;
 
 pub use resharding::{Move, left_to_move};
+pub use staleness::{StaleMembers, StaleRecord, lease_holders, stale_record};
 pub use view::*;
 
 use crate::slots::Slots;
@@ -82,6 +85,10 @@ pub enum Impasse {
     Unreachable(Seat),
     /// It has keys that joining its shard would delete.
     Stranger(Seat),
+    /// These members have no room left on their volumes.
+    VolumeFull(Vec<Seat>),
+    /// This primary answers writes with an error, as it does when it has reached `maxmemory`.
+    WritesRefused(Seat),
     NoRoom {
         at: Seat,
         needed: u64,
@@ -119,10 +126,12 @@ pub fn seats(wish: &Wish, view: &View) -> BTreeSet<Seat> {
 
 pub fn next(wish: &Wish, view: &View) -> Step {
     let awaited = || {
-        let absent = needed(wish, view).into_iter().find(|seat| !view.serves(*seat));
+        let is_fenced = |seat| view.leads(seat) && view.node(seat).is_some_and(|node| node.is_fenced);
+        let absent = needed(wish, view).into_iter().find(|seat| !view.serves(*seat) || is_fenced(*seat));
         absent.map(|seat| Step::Wait(Awaited::ToServe(seat)))
     };
     let leftover = || view.places.keys().find(|seat| !wish.wants(**seat));
+    let refusing = || view.nodes().find(|(_, node)| node.write_refusal.is_some());
     healing::next(wish, view)
         .or_else(|| view.nodes().any(|(_, node)| node.is_moving).then_some(Step::Wait(Awaited::Moves)))
         .or_else(|| upkeep::renew_idle(view))
@@ -135,5 +144,7 @@ pub fn next(wish: &Wish, view: &View) -> Step {
         .or_else(|| resharding::next(wish, view))
         .or_else(|| leftover().map(|seat| Step::Wait(Awaited::ToGo(*seat))))
         .or_else(|| upkeep::spread_primaries(view))
+        // This comes last, because new settings or more shards are the remedy.
+        .or_else(|| refusing().map(|(seat, _)| Step::Stuck(Impasse::WritesRefused(seat))))
         .unwrap_or(Step::Done)
 }

@@ -71,13 +71,14 @@ fn lack_of_room(wish: &Wish, view: &View, moves: &[Move]) -> Option<Impasse> {
         let giver = view.node(it.from)?;
         let counts = giver.memory.keys_by_slot.iter().filter(|(slot, _)| it.slots.contains(**slot));
         let keys: u128 = counts.map(|(_, keys)| u128::from(*keys)).sum();
-        *gains.entry(it.to).or_default() +=
-            u128::from(giver.memory.data) * keys / u128::from(giver.keys.max(1));
+        let gain = u128::from(giver.memory.data).saturating_mul(keys) / u128::from(giver.keys.max(1));
+        let total = gains.entry(it.to).or_default();
+        *total = total.saturating_add(gain);
     }
     gains.into_iter().find_map(|(at, gain)| {
         let memory = &view.node(at)?.memory;
         // A tenth is kept for buffers, and for the error of this estimate.
-        let (needed, limit) = (memory.used + u64::try_from(gain).ok()?, memory.limit / 10 * 9);
+        let (needed, limit) = (memory.used.saturating_add(u64::try_from(gain).ok()?), memory.limit / 10 * 9);
         (gain > 0 && needed > limit).then_some(Impasse::NoRoom { at, needed, limit })
     })
 }

@@ -8,7 +8,8 @@ use super::{Awaited, Seat, Shard, Step, View, Volume, Wish, needed};
 
 fn is_due(view: &View, seat: Seat) -> bool {
     let place = view.place(seat);
-    place.pod.as_ref().is_some_and(|pod| pod.is_outdated || place.volume == Volume::Leaving)
+    !view.refuses_new_pods
+        && place.pod.as_ref().is_some_and(|pod| pod.is_outdated || place.volume == Volume::Leaving)
 }
 
 /// A shard with no replica borrows one, to hand over to.
@@ -66,8 +67,8 @@ fn has_begun_to_go(view: &View, seat: Seat) -> bool {
 }
 
 /// Whether it could be the only copy.
-fn is_whole(view: &View, seat: Seat) -> bool {
-    view.serves(seat) && view.node(seat).is_some_and(|node| !node.is_rewriting)
+pub fn is_whole(view: &View, seat: Seat) -> bool {
+    view.serves(seat) && view.node(seat).is_some_and(|node| !node.is_rewriting && !node.is_volume_full)
 }
 
 pub fn roll(wish: &Wish, view: &View) -> Option<Step> {

@@ -3,11 +3,16 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
+    time::Duration,
 };
 
 pub use windvane_stateful::volume::ClaimState as Volume;
 
-use crate::slots::Slots;
+use super::StaleRecord;
+use crate::{
+    slots::Slots,
+    timing::{MAX_LAG, Timing},
+};
 
 pub type Shard = u8;
 pub type Id = String;
@@ -24,6 +29,9 @@ pub struct View {
     pub places: BTreeMap<Seat, Place>,
     /// Whether all slots have ever been served.
     pub has_formed: bool,
+    pub stale: StaleRecord,
+    /// Whether the API server would refuse a pod with the current spec. No pod is then deleted in order to be updated.
+    pub refuses_new_pods: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -44,10 +52,16 @@ pub struct Pod {
     pub is_outdated: bool,
     /// By its machine's last word.
     pub is_running: bool,
+    /// Whether its node has stopped reporting to Kubernetes.
+    pub is_node_lost: bool,
+    /// Whether it cannot be scheduled, for another reason than its resource requests.
     pub is_unschedulable: bool,
     pub is_ending: bool,
     pub has_finished: bool,
+    /// Whether Valkey has exited by itself, and was not killed for lack of memory.
     pub has_crashed: bool,
+    /// Whether it has not been ready since it was created, and so has never served.
+    pub was_never_ready: bool,
     /// In seconds. `None` while it is ready.
     pub unready_for: Option<u64>,
     /// Not ready for longer than the cluster's patience.
@@ -65,7 +79,23 @@ pub struct Node {
     /// Whether it lets the replicas of its shard copy it. A replica does only once it has been in step.
     pub is_open: bool,
     pub link: Link,
+    pub replication_id: String,
     pub offset: u64,
+    /// How long ago a replica last had every write of its primary, or `None` if its agent finds it stale.
+    /// It means nothing without [`Peer::has_fencing`].
+    pub behind: Option<Duration>,
+    pub timing: Timing,
+    /// Whether its agent makes it refuse writes.
+    pub is_fenced: bool,
+    /// The error with which a primary would answer a write.
+    pub write_refusal: Option<String>,
+    /// Whether its latest write to the append-only file has failed.
+    pub has_disk_error: bool,
+    /// Whether it has a disk error, or its agent reports that there is no room left.
+    pub is_volume_full: bool,
+    /// The size of the append-only file in bytes, now and after its latest rewrite.
+    pub aof_size: u64,
+    pub aof_base_size: u64,
     pub keys: u64,
     /// Whether it is writing its log anew. After a full copy, its volume is not whole until then.
     pub is_rewriting: bool,
@@ -90,6 +120,12 @@ pub struct Peer {
     pub epoch: u64,
     /// Whether it has been silent for `cluster-node-timeout`.
     pub is_suspect: bool,
+    /// Whether most primaries agree on that.
+    pub is_failed: bool,
+    /// How long ago it last answered on the cluster bus.
+    pub silent_for: Duration,
+    /// Whether its agent fences it and measures its lag. The agent of release 0.1.0 does neither.
+    pub has_fencing: bool,
 }
 
 /// A replica's connection to its primary.
@@ -122,6 +158,52 @@ impl Node {
     /// Whether it is a replica that has ever had its shard's keys.
     pub fn is_copy(&self) -> bool {
         !self.is_primary() && (self.is_open || self.keys > 0 || self.link != Link::Never)
+    }
+
+    /// Whether it is a replica that has all but the latest writes.
+    pub fn is_in_sync(&self) -> bool {
+        let lag = match self.link {
+            _ if self.me.has_fencing => self.behind,
+            Link::Up => Some(Duration::ZERO),
+            Link::Down(seconds) => Some(Duration::from_secs(seconds)),
+            Link::Never => None,
+        };
+        !self.is_primary() && lag.is_some_and(|lag| lag < MAX_LAG)
+    }
+
+    /// The node that it is a replica of.
+    pub fn primary(&self) -> Option<(&Id, &Peer)> {
+        self.peers.get_key_value(self.me.primary.as_ref()?)
+    }
+
+    /// The other members of its shard.
+    pub fn siblings(&self) -> impl Iterator<Item = (&Id, &Peer)> {
+        let shard = self.me.seat.map(|seat| seat.shard);
+        self.peers.iter().filter(move |(id, peer)| {
+            peer.seat.is_some_and(|seat| Some(seat.shard) == shard)
+                || peer.primary.as_ref() == Some(&self.id)
+                || self.me.primary.as_ref() == Some(id)
+        })
+    }
+
+    /// How many votes elect a replica. Each primary with slots has one.
+    pub fn quorum(&self) -> usize {
+        self.table().filter(|(_, peer)| !peer.slots.is_empty()).count() / 2 + 1
+    }
+
+    /// The facts that decisions rest on, for the log.
+    pub fn summary(&self) -> String {
+        let role = match self.primary() {
+            Some((id, primary)) => format!(
+                "replica of {id} (silent for {:.1?}, suspect {}, failed {}), link {:?}, behind {:?}",
+                primary.silent_for, primary.is_suspect, primary.is_failed, self.link, self.behind
+            ),
+            None => format!("primary of {} slots, fenced {}", self.me.slots.len(), self.is_fenced),
+        };
+        format!(
+            "{} {role}, epoch {}, offset {}, {} keys, open {}, cluster up {}, volume full {}",
+            self.id, self.me.epoch, self.offset, self.keys, self.is_open, self.is_up, self.is_volume_full
+        )
     }
 
     /// All that it knows, itself too.
@@ -239,8 +321,9 @@ impl View {
     /// Whether it is its shard's head, or is in step with that.
     pub fn serves(&self, seat: Seat) -> bool {
         let Some((node, head)) = self.node(seat).zip(self.head(seat.shard)) else { return false };
-        let follows =
-            node.link == Link::Up && node.me.primary.as_ref() == self.node(head).map(|head| &head.id);
+        let follows = node.link == Link::Up
+            && node.is_in_sync()
+            && node.me.primary.as_ref() == self.node(head).map(|head| &head.id);
         node.is_up && node.is_open && (seat == head || follows)
     }
 

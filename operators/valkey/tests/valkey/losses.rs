@@ -7,7 +7,7 @@ use windvane_test::json;
 use crate::rig::{Rig, SAMPLE};
 
 impl Rig {
-    async fn copied(&self, primary: &str) {
+    pub async fn copied(&self, primary: &str) {
         let offsets = async || {
             let role = self.cli(primary, &["role"]).await.unwrap();
             let lines = Vec::from_iter(role.lines());

@@ -4,8 +4,12 @@
 
 mod admission;
 mod client;
+mod failover;
 mod losses;
+mod readiness;
 mod resharding;
 mod restore;
 mod rig;
+mod soak;
 mod storm;
+mod upgrade;

@@ -46,6 +46,10 @@ impl Rig {
         Some(Self { operator, clock, inside: Inside::new(&lab), lab })
     }
 
+    pub fn parts(&mut self) -> (&Lab, &mut RunningOperator, &Inside) {
+        (&self.lab, &mut self.operator, &self.inside)
+    }
+
     pub async fn create(&self, spec: Value) {
         self.try_apply::<ValkeyCluster>(&json!({"metadata": {"name": "cache"}, "spec": spec})).await.unwrap();
         self.whole().await;
@@ -71,9 +75,22 @@ impl Rig {
     }
 
     pub async fn primary(&self, shard: u8) -> String {
-        let members = self.status().await.members.into_iter();
-        let mut primaries = members.filter(|it| it.state == MemberState::Primary).map(|it| it.name);
-        primaries.find(|name| name.starts_with(&format!("cache-{shard}-"))).unwrap()
+        self.member(shard, MemberState::Primary).await
+    }
+
+    pub async fn replica(&self, shard: u8) -> String {
+        self.member(shard, MemberState::Replica).await
+    }
+
+    /// Waits until the status shows a member of the shard in this state.
+    async fn member(&self, shard: u8, state: MemberState) -> String {
+        let prefix = format!("cache-{shard}-");
+        let find = |cluster: &ValkeyCluster| {
+            let mut members = cluster.status.as_ref()?.members.iter();
+            let member = members.find(|member| member.state == state && member.name.starts_with(&prefix))?;
+            Some(member.name.clone())
+        };
+        find(&self.until("cache", |cluster| find(cluster).is_some()).await).unwrap()
     }
 
     pub async fn uids(&self) -> BTreeMap<String, String> {

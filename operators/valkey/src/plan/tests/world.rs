@@ -1,6 +1,4 @@
-//! A model of Valkey's gossip, replication and migration, and of pods that take each other's addresses.
-//!
-//! A node's data is the set of slots whose keys it has. Replication is instant, so any loss is the plan's fault.
+//! A model of nodes, pods and volumes, in ticks of one second. It runs the real `plan`.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -9,332 +7,326 @@ use std::{
 
 use fastrand::Rng;
 
-use crate::{
-    plan::{self, *},
-    slots::Slots,
-};
+use super::server::{Server, Write};
+use crate::plan::{self, *};
 
-#[derive(Clone, Default)]
-pub struct Valkey {
-    pub id: Id,
-    pub table: BTreeMap<Id, Peer>,
-    pub data: Slots,
-    is_open: bool,
-    has_synced: bool,
-    pub link: Link,
-    export: Option<Move>,
+pub const HOSTS: usize = 4;
+/// In seconds: when Kubernetes marks a silent node's pods as unready, and the cluster's `replaceAfterSeconds`.
+const NODE_GRACE: u64 = 40;
+const REPLACE_AFTER: u64 = 45;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Host {
+    pub off_until: u64,
+    pub cut_until: u64,
+    pub reported_at: u64,
 }
 
 #[derive(Default)]
 pub struct Member {
     pub volume: Volume,
     pub pod: Option<Pod>,
-    /// In memory while its pod runs, and otherwise on its volume.
-    pub valkey: Option<Valkey>,
-    pub is_cut_off: bool,
+    /// Where its pod is, or its volume.
+    pub host: Option<usize>,
+    /// In memory while it runs, and otherwise on its volume.
+    pub server: Option<Server>,
+    pub is_running: bool,
+    /// Whether a power cut has emptied its `nodes.conf`, and whether the agent's copy is gone.
+    pub has_lost_nodes_conf: bool,
+    pub has_lost_copy: bool,
+    /// Whether its pod has settings with which Valkey never answers.
+    pub has_bad_settings: bool,
+    pub is_pvc_deleted_by_user: bool,
+    pub unready_since: Option<u64>,
+    pub full_until: u64,
+    pub slow_until: u64,
 }
 
 pub struct World {
+    pub now: u64,
     pub wish: Wish,
     pub has_storage: bool,
     pub is_filled: bool,
+    pub hosts: [Host; HOSTS],
     pub members: BTreeMap<Seat, Member>,
+    pub stale: StaleRecord,
+    pub operator_down_until: u64,
+    pub bad_settings_until: u64,
     pub random: Rng,
-    pub steps: Vec<Step>,
-    ids: u32,
-}
-
-impl Valkey {
-    pub fn me(&self) -> &Peer {
-        &self.table[&self.id]
-    }
-
-    fn me_mut(&mut self) -> &mut Peer {
-        self.table.get_mut(&self.id).unwrap()
-    }
-
-    fn claim(&mut self, slots: &Slots) {
-        let epoch = self.table.values().map(|peer| peer.epoch).max().unwrap() + 1;
-        self.table.values_mut().for_each(|peer| peer.slots = peer.slots.without(slots));
-        let me = self.me_mut();
-        (me.slots, me.epoch, me.primary) = (me.slots.with(slots), epoch, None);
-    }
-
-    fn promote(&mut self) {
-        let slots = self.table[self.me().primary.as_ref().unwrap()].slots.clone();
-        self.claim(&slots);
-    }
-
-    fn hear(&mut self, id: &Id, sender: &Peer) {
-        let (me, mut won) = (self.me().clone(), sender.slots.clone());
-        let leader = me.primary.clone().unwrap_or(self.id.clone());
-        let had = self.table[&leader].slots.clone();
-        for (_, peer) in self.table.iter().filter(|(other, peer)| *other != id && peer.epoch >= sender.epoch)
-        {
-            won = won.without(&peer.slots);
-        }
-        self.table.values_mut().for_each(|peer| peer.slots = peer.slots.without(&won));
-        let slots = self.table.get(id).map_or(won.clone(), |known| known.slots.with(&won));
-        self.table.insert(id.clone(), Peer { slots, ..sender.clone() });
-
-        let is_kin = sender.seat.map(|seat| seat.shard) == me.seat.map(|seat| seat.shard);
-        if is_kin && *id != leader && won.overlaps(&had) && self.table[&leader].slots.is_empty() {
-            (self.me_mut().primary, self.link) = (Some(id.clone()), Link::Never);
-        } else if me.primary.is_none() {
-            self.data = self.data.without(&me.slots.without(&self.me().slots));
-            if sender.primary.is_none() && sender.epoch == me.epoch && self.id < *id {
-                self.claim(&Slots::default());
-            }
-        }
-    }
+    pub counter: u32,
+    /// Each write, with the replication id under which it was acknowledged.
+    pub acknowledged: BTreeMap<Write, u32>,
+    /// The writes whose last copy a fault has destroyed.
+    pub destroyed: BTreeSet<Write>,
+    /// The faults, steps and decisions so far, and the names of their kinds.
+    pub log: Vec<String>,
+    pub reached: BTreeSet<String>,
 }
 
 impl World {
     pub fn new(wish: Wish, has_storage: bool, seed: u64) -> Self {
-        let (members, steps) = Default::default();
-        Self { wish, has_storage, is_filled: false, members, random: Rng::with_seed(seed), steps, ids: 0 }
+        Self {
+            now: 100,
+            wish,
+            has_storage,
+            is_filled: false,
+            hosts: Default::default(),
+            members: BTreeMap::new(),
+            stale: StaleRecord::new(),
+            operator_down_until: 0,
+            bad_settings_until: 0,
+            random: Rng::with_seed(seed),
+            counter: 0,
+            acknowledged: BTreeMap::new(),
+            destroyed: BTreeSet::new(),
+            log: Vec::new(),
+            reached: BTreeSet::new(),
+        }
     }
 
-    pub fn running(&self, seat: Seat) -> Option<&Valkey> {
-        let member = self.members.get(&seat).filter(|member| !member.is_cut_off)?;
-        member.valkey.as_ref().filter(|_| member.pod.as_ref().is_some_and(|pod| pod.is_running))
+    pub fn note(&mut self, who: impl std::fmt::Debug, what: impl std::fmt::Debug) {
+        let what = format!("{what:?}");
+        self.reached.extend(what.split(|letter: char| !letter.is_alphabetic()).map(str::to_owned));
+        let line = format!("{who:?} {what}");
+        if self.log.last().is_none_or(|last| !last.ends_with(&line)) {
+            self.log.push(format!("{} s: {line}", self.now));
+        }
     }
 
-    fn valkey(&mut self, seat: Seat) -> &mut Valkey {
-        self.members.get_mut(&seat).unwrap().valkey.as_mut().unwrap()
+    pub fn member(&mut self, seat: Seat) -> &mut Member {
+        self.members.get_mut(&seat).unwrap()
+    }
+
+    pub fn server(&mut self, seat: Seat) -> &mut Server {
+        self.member(seat).server.as_mut().unwrap()
+    }
+
+    pub fn running(&self, seat: Seat) -> Option<&Server> {
+        self.members.get(&seat).filter(|member| member.is_running)?.server.as_ref()
     }
 
     pub fn live(&self) -> Vec<Seat> {
         self.members.keys().copied().filter(|seat| self.running(*seat).is_some()).collect()
     }
 
-    fn at(&self, address: Option<IpAddr>) -> Option<Seat> {
-        let is_there = |seat: &&Seat| self.running(**seat).is_some_and(|it| it.me().address == address);
-        self.members.keys().find(is_there).copied()
+    fn is_host_up(&self, host: usize) -> bool {
+        self.now >= self.hosts[host].off_until.max(self.hosts[host].cut_until)
     }
 
-    fn reach(&self, id: &Id, peer: &Peer) -> Option<Seat> {
-        peer.seat.filter(|seat| {
-            self.running(*seat).is_some_and(|it| it.id == *id && it.me().address == peer.address)
-        })
+    /// Whether the operator and the API server reach the member's node.
+    pub fn is_reachable(&self, seat: Seat) -> bool {
+        self.members[&seat].host.is_none_or(|host| self.is_host_up(host))
     }
 
-    fn has_quorum(&self, valkey: &Valkey) -> bool {
-        let owners = valkey.table.iter().filter(|(_, peer)| !peer.slots.is_empty());
-        owners.clone().filter(|(id, peer)| self.reach(id, peer).is_some()).count() > owners.count() / 2
+    pub fn are_connected(&self, one: Seat, other: Seat) -> bool {
+        self.members[&one].host == self.members[&other].host
+            || self.is_reachable(one) && self.is_reachable(other)
     }
 
     pub fn view(&self) -> View {
-        let node = |valkey: &Valkey| {
-            let mut peers = valkey.table.clone();
-            peers.iter_mut().for_each(|(id, peer)| peer.is_suspect = self.reach(id, peer).is_none());
-            Node {
-                id: valkey.id.clone(),
-                me: peers.remove(&valkey.id).unwrap(),
-                peers,
-                is_up: self.has_quorum(valkey),
-                is_open: valkey.is_open,
-                link: valkey.link,
-                keys: valkey.data.len().into(),
-                is_moving: valkey.export.is_some(),
-                ..Node::default()
-            }
-        };
         let place = |(seat, member): (&Seat, &Member)| {
-            let node = self.running(*seat).filter(|_| member.pod.iter().all(|pod| !pod.is_ending)).map(node);
+            let is_asked = self.is_reachable(*seat) && member.pod.iter().all(|pod| !pod.is_ending);
+            let node = (member.is_running && is_asked).then(|| self.node(*seat));
             (*seat, Place { volume: member.volume, pod: member.pod.clone(), node, is_busy: false })
         };
-        View { places: self.members.iter().map(place).collect(), has_formed: self.is_filled }
+        let places = self.members.iter().map(place).collect();
+        View { places, has_formed: self.is_filled, stale: self.stale.clone(), refuses_new_pods: false }
     }
 
-    /// One pass of the operator. It may be cut off before it acts.
-    pub fn pass(&mut self, acts: bool) -> Step {
+    /// One second, in which the operator reconciles once unless it is down. Returns its step.
+    pub fn tick(&mut self) -> Option<Step> {
+        self.now += 1;
+        for host in 0..HOSTS {
+            if self.is_host_up(host) {
+                self.hosts[host].reported_at = self.now;
+            }
+        }
+        for seat in Vec::from_iter(self.members.keys().copied()) {
+            self.run_kubelet(seat);
+        }
+        self.run_servers();
+        (self.now >= self.operator_down_until).then(|| self.reconcile())
+    }
+
+    fn reconcile(&mut self) -> Step {
         let view = self.view();
+        let step = plan::next(&self.wish, &view);
+        self.stale = plan::stale_record(&view, &step);
+        for seat in plan::lease_holders(&view) {
+            self.server(seat).process.leased_at = Some(self.now);
+        }
         for seat in plan::seats(&self.wish, &view) {
             let member = self.members.entry(seat).or_default();
             if self.has_storage && member.volume == Volume::Absent {
                 member.volume = Volume::Unbound;
             }
-            let host = ((seat.shard / 2 + seat.number) % 4).to_string();
-            member.pod.get_or_insert(Pod { host, unready_for: Some(0), ..Pod::default() });
-        }
-        let step = plan::next(&self.wish, &view);
-        if acts {
-            self.take(&step);
-            if self.steps.last() != Some(&step) {
-                self.steps.push(step.clone());
+            if member.pod.is_none() {
+                member.pod = Some(Pod { unready_for: Some(0), was_never_ready: true, ..Pod::default() });
+                member.unready_since = Some(self.now);
+                member.has_bad_settings = self.now < self.bad_settings_until;
             }
+        }
+        // The operator may be killed before it acts.
+        if self.random.u8(..8) > 0 {
+            self.note("operator", &step);
+            self.take(&view, &step);
         }
         step
     }
 
-    fn take(&mut self, step: &Step) {
+    fn take(&mut self, view: &View, step: &Step) {
         match step.clone() {
-            Step::Meet(pairs) => pairs.into_iter().for_each(|(one, other)| self.converse(one, other)),
-            Step::Open(seat) => self.valkey(seat).is_open = true,
-            Step::Follow(seat, head) => {
-                self.valkey(seat).me_mut().primary = Some(self.valkey(head).id.clone())
+            Step::Meet(pairs) => {
+                for (one, other) in pairs {
+                    self.exchange(one, other);
+                    self.exchange(other, one);
+                }
             }
-            Step::Assign(grants) => grants.iter().for_each(|(seat, slots)| self.valkey(*seat).claim(slots)),
-            Step::TakeOver(seat) | Step::HandOverTo(seat) => self.promote(seat),
+            Step::Open(seat) => self.server(seat).process.is_open = true,
+            Step::Follow(seat, head) => {
+                let primary = self.server(head).id.clone();
+                self.server(seat).follow(&primary);
+            }
+            Step::Assign(grants) => grants.iter().for_each(|(seat, slots)| self.server(*seat).claim(slots)),
+            Step::TakeOver(seat) => self.promote(seat),
+            Step::HandOverTo(seat) => self.hand_over(seat),
             Step::Forget(id) => {
-                for (seat, _) in self.view().nodes() {
-                    self.valkey(seat).table.remove(&id);
+                for (seat, _) in view.nodes() {
+                    self.server(seat).table.remove(&id);
                 }
             }
             Step::Move(moves) => {
-                moves.into_iter().for_each(|it| self.valkey(it.from).export = Some(it.clone()))
+                for one in moves {
+                    self.server(one.from).process.export = Some(one.clone());
+                }
             }
             Step::DeletePod(seat) => {
-                let is_primary = self.running(seat).is_some_and(|it| !it.me().slots.is_empty());
+                let is_primary = view.node(seat).is_some_and(|node| !node.me.slots.is_empty());
                 assert!(!is_primary, "{seat:?} is restarted before it has handed over");
-                self.members.get_mut(&seat).unwrap().pod.as_mut().unwrap().is_ending = true;
+                self.member(seat).pod.as_mut().unwrap().is_ending = true;
             }
-            Step::AbandonPod(seat) => self.end_pod(seat),
-            Step::DeleteVolume(seat) => self.members.get_mut(&seat).unwrap().volume = Volume::Leaving,
+            Step::AbandonPod(seat) => self.remove_pod(seat),
+            Step::DeleteVolume(seat) => {
+                let is_sound = self.is_reachable(seat) && self.members[&seat].volume == Volume::Bound;
+                assert!(!is_sound, "the volume of {seat:?} is deleted, though its node is ready");
+                self.member(seat).volume = Volume::Leaving;
+            }
             Step::Retire(seats) => {
                 for seat in seats {
-                    let member = self.members.get_mut(&seat).unwrap();
+                    let member = self.member(seat);
                     if member.volume != Volume::Absent {
                         member.volume = Volume::Leaving;
                     }
-                    member.pod.iter_mut().for_each(|pod| pod.is_ending = true);
+                    if let Some(pod) = &mut member.pod {
+                        pod.is_ending = true;
+                    }
                 }
             }
-            _ => {}
+            Step::Relax(_) | Step::Finish { .. } | Step::Close { .. } => {
+                unreachable!("the model has no cause for it")
+            }
+            Step::Wait(_) | Step::Stuck(_) | Step::Done => {}
         }
     }
 
-    /// It tells all whom it can reach.
-    fn promote(&mut self, seat: Seat) {
-        self.valkey(seat).promote();
-        self.gossip(seat);
-    }
-
-    pub fn end_pod(&mut self, seat: Seat) {
-        let member = self.members.get_mut(&seat).unwrap();
-        (member.pod, member.is_cut_off) = (None, false);
-        if !self.has_storage {
-            member.valkey = None;
-        }
-    }
-
-    fn converse(&mut self, one: Seat, other: Seat) {
-        for (from, to) in [(one, other), (other, one)] {
-            let (id, me) = (self.valkey(from).id.clone(), self.valkey(from).me().clone());
-            self.valkey(to).hear(&id, &me);
-        }
-    }
-
-    fn gossip(&mut self, seat: Seat) {
-        let valkey = self.running(seat).unwrap();
-        let peers = valkey.table.iter().filter_map(|(id, peer)| self.reach(id, peer));
-        let knows =
-            |other: &Seat| *other != seat && self.running(*other).unwrap().table.contains_key(&valkey.id);
-        for other in Vec::from_iter(peers.filter(knows)) {
-            self.converse(seat, other);
-        }
-    }
-
-    /// As the agent does it.
-    fn start(&mut self, seat: Seat) {
-        let taken = BTreeSet::from_iter(self.members.values().filter_map(|it| it.pod.as_ref()?.address));
-        let free = (1..).map(|last| IpAddr::from([10, 0, 0, last])).filter(|it| !taken.contains(it));
-        let address = free.into_iter().nth(self.random.usize(..2));
-        let member = self.members.get_mut(&seat).unwrap();
-        let pod = member.pod.as_mut().unwrap();
-        (pod.address, pod.is_running, pod.unready_for) = (address, true, None);
-        if member.volume == Volume::Unbound {
-            member.volume = Volume::Bound;
-        }
-        let came_back_empty = |it: &mut Valkey| {
-            let has_replicas = it.table.values().any(|peer| peer.primary.as_ref() == Some(&it.id));
-            it.data.is_empty() && !it.me().slots.is_empty() && has_replicas
+    fn run_kubelet(&mut self, seat: Seat) {
+        let member = &self.members[&seat];
+        let Some(pod) = member.pod.clone() else {
+            if member.volume == Volume::Leaving || !self.has_storage {
+                if member.is_pvc_deleted_by_user {
+                    self.destroy_data(seat);
+                }
+                self.members.remove(&seat);
+            }
+            return;
         };
-        member.valkey.take_if(came_back_empty);
-        self.ids += 1;
-        let id = self.ids.to_string();
-        let valkey = member.valkey.get_or_insert(Valkey {
-            table: [(id.clone(), Peer { seat: Some(seat), ..Peer::default() })].into(),
-            id,
-            ..Valkey::default()
-        });
-        (valkey.me_mut().address, valkey.link, valkey.export) = (address, Link::Never, None);
-        valkey.is_open = valkey.table.len() > 1
-            && (valkey.has_synced && valkey.me().primary.is_some() || !valkey.me().slots.is_empty());
-    }
-
-    /// Each thing that can happen by itself does so with this chance.
-    pub fn tick(&mut self, chance: f32) {
-        for seat in Vec::from_iter(self.members.keys().copied()) {
-            if self.random.f32() >= chance {
-                continue;
-            }
-            let member = self.members.get_mut(&seat).unwrap();
-            match &mut member.pod {
-                Some(pod) if member.is_cut_off => {
-                    pod.is_overdue =
-                        pod.unready_for.replace(60).is_some() && self.random.u8(..8) == 0 || pod.is_overdue;
-                }
-                Some(pod) if pod.is_ending => self.end_pod(seat),
-                Some(pod) if !pod.is_running => self.start(seat),
-                Some(_) => self.work(seat),
-                None if member.volume == Volume::Leaving || !self.has_storage => {
-                    drop(self.members.remove(&seat))
-                }
-                None => {}
-            }
-            self.replicate();
+        let is_scheduled = !pod.host.is_empty();
+        let is_reachable = self.is_reachable(seat);
+        if pod.is_ending && (is_reachable || !is_scheduled) {
+            self.shut_down(seat);
+            return self.remove_pod(seat);
         }
-    }
-
-    fn work(&mut self, seat: Seat) {
-        self.gossip(seat);
-        let valkey = self.running(seat).unwrap();
-        let late = valkey.me().primary.as_ref().map(|id| (id, &valkey.table[id]));
-        let is_lost = late.is_some_and(|(id, peer)| self.reach(id, peer).is_none() && !peer.slots.is_empty());
-        if is_lost && valkey.link != Link::Never && self.has_quorum(valkey) {
-            self.promote(seat);
+        if !is_scheduled {
+            self.schedule(seat);
+        } else if is_reachable && !self.members[&seat].is_running && self.random.bool() {
+            self.start_container(seat);
         }
 
-        let Some(Move { to, slots, .. }) = self.valkey(seat).export.take() else { return };
-        let are_primaries =
-            [seat, to].iter().all(|it| self.running(*it).is_some_and(|it| it.me().primary.is_none()));
-        let id = self.valkey(seat).id.clone();
-        if are_primaries && self.valkey(to).table.contains_key(&id) && self.random.u8(..8) > 0 {
-            let data = self.valkey(seat).data.clone();
-            self.converse(seat, to);
-            let taker = self.valkey(to);
-            taker.data = taker.data.with(&data.without(&data.without(&slots)));
-            taker.claim(&slots);
-            self.gossip(to);
+        let now = self.now;
+        let host = self.members[&seat].host.map(|host| self.hosts[host]);
+        let is_node_lost = is_scheduled && host.is_some_and(|host| now - host.reported_at > NODE_GRACE);
+        let member = self.member(seat);
+        let pod = member.pod.as_mut().unwrap();
+        if is_reachable || is_node_lost {
+            let is_ready = member.is_running && !is_node_lost;
+            pod.was_never_ready &= !is_ready;
+            pod.is_node_lost = is_node_lost && (pod.is_node_lost || member.unready_since.is_none());
+            member.unready_since = if is_ready { None } else { member.unready_since.or(Some(now)) };
         }
+        pod.unready_for = member.unready_since.map(|since| now - since);
+        pod.is_overdue = pod.unready_for > Some(REPLACE_AFTER);
     }
 
-    /// A replica copies whoever has its primary's address and lets it.
-    fn replicate(&mut self) {
-        for seat in self.live() {
-            let valkey = self.running(seat).unwrap();
-            let Some(primary) = &valkey.me().primary else { continue };
-            let source =
-                self.at(valkey.table[primary].address).filter(|it| it.shard == seat.shard && *it != seat);
-            let source = source.and_then(|it| self.running(it)).filter(|it| it.is_open);
-            let source = source.filter(|it| it.me().primary.is_none() || it.link == Link::Up);
-            let (data, valkey) = (source.map(|it| it.data.clone()), self.valkey(seat));
-            match data {
-                Some(data) => (valkey.data, valkey.link, valkey.has_synced) = (data, Link::Up, true),
-                None if valkey.link == Link::Up => valkey.link = Link::Down(1),
-                None => {}
+    fn schedule(&mut self, seat: Seat) {
+        let siblings = self.members.iter().filter(|(other, _)| other.shard == seat.shard && **other != seat);
+        let taken = BTreeSet::from_iter(siblings.filter_map(|(_, member)| member.host));
+        let pinned = self.members[&seat].host;
+        let fits = |host: &usize| {
+            self.is_host_up(*host) && pinned.map_or(!taken.contains(host), |pinned| pinned == *host)
+        };
+        let hosts = Vec::from_iter((0..HOSTS).filter(fits));
+        let host = self.random.choice(hosts);
+        let member = self.member(seat);
+        let pod = member.pod.as_mut().unwrap();
+        pod.is_unschedulable = host.is_none();
+        if let Some(host) = host {
+            pod.host = host.to_string();
+            member.host = Some(host);
+            if member.volume == Volume::Unbound {
+                member.volume = Volume::Bound;
             }
         }
     }
 
-    /// Writes keys into every slot.
-    pub fn fill(&mut self) {
-        for seat in self.live() {
-            self.valkey(seat).data = self.valkey(seat).me().slots.clone();
+    /// Pods take each other's former addresses.
+    fn start_container(&mut self, seat: Seat) {
+        let taken =
+            BTreeSet::from_iter(self.members.values().filter_map(|member| member.pod.as_ref()?.address));
+        let mut free =
+            (1..).map(|last| IpAddr::from([10, 0, 0, last])).filter(|address| !taken.contains(address));
+        let address = free.nth(self.random.usize(..2));
+        let member = self.member(seat);
+        let pod = member.pod.as_mut().unwrap();
+        pod.address = pod.address.or(address);
+        pod.is_running = true;
+        if !member.has_bad_settings {
+            self.start_server(seat);
         }
-        self.is_filled = true;
-        self.replicate();
+    }
+
+    pub fn remove_pod(&mut self, seat: Seat) {
+        self.kill(seat);
+        let has_storage = self.has_storage;
+        let member = self.member(seat);
+        member.pod = None;
+        member.host.take_if(|_| !has_storage);
+    }
+
+    pub fn kill(&mut self, seat: Seat) {
+        if !self.has_storage {
+            self.destroy_data(seat);
+            self.member(seat).server = None;
+        }
+        self.member(seat).is_running = false;
+    }
+
+    pub fn destroy_data(&mut self, seat: Seat) {
+        let Some(server) = &mut self.member(seat).server else { return };
+        let data = std::mem::take(&mut server.data);
+        server.synced = Default::default();
+        let others = Vec::from_iter(self.members.values().flat_map(|member| &member.server));
+        let has_copy = |write: &Write| others.iter().any(|server| server.synced.contains(write));
+        let lost = Vec::from_iter(data.iter().filter(|write| !has_copy(write)).copied());
+        self.destroyed.extend(lost);
     }
 }
