@@ -105,10 +105,14 @@ impl Reporter<'_> {
         }
         let pod = self.held.pods.get(&seat).filter(|pod| !pod.is_deleted())?;
         let last_words = pod.last_words().filter(|_| !pod.is_running()).map(|log| {
-            let lines = Vec::from_iter(log.lines().map(str::trim).filter(|line| !line.is_empty()));
+            let lines = Vec::from_iter(log.lines().map(str::trim).filter(|line| !is_routine(line)));
             lines[lines.len().saturating_sub(3)..].join(" ")
         });
-        last_words.or(pod.obstacle()).or(self.seen.troubles.get(&seat).cloned()).map(|text| shortened(&text))
+        last_words
+            .filter(|words| !words.is_empty())
+            .or(pod.obstacle())
+            .or(self.seen.troubles.get(&seat).cloned())
+            .map(|text| shortened(&text))
     }
 
     pub fn describe(&self, step: &Step) -> (Notice, String) {
@@ -269,4 +273,10 @@ impl Reporter<'_> {
             ),
         }
     }
+}
+
+/// Whether a line of a member's log is empty, or is a notice of Valkey's or of the agent's.
+fn is_routine(line: &str) -> bool {
+    let words = Vec::from_iter(line.split_whitespace());
+    words.is_empty() || words.get(1) == Some(&"INFO") || words.get(5) == Some(&"*")
 }

@@ -99,6 +99,12 @@ impl Clients {
         self.shared.acks.lock().unwrap().clone()
     }
 
+    /// When any client last had a write acknowledged.
+    pub fn last_ack(&self) -> Instant {
+        let latest = self.shared.acks.lock().unwrap().last().map(|ack| ack.answered);
+        latest.unwrap_or_else(|| self.last_ack_outside())
+    }
+
     /// When the client outside the nodes last had a write acknowledged.
     pub fn last_ack_outside(&self) -> Instant {
         *self.shared.last_ack_outside.lock().unwrap()

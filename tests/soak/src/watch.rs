@@ -12,6 +12,9 @@ const PERIOD: Duration = Duration::from_millis(500);
 pub const API_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long a running operator may report Ready while no write through the Service succeeds.
 const READY_WITHOUT_WRITES: Duration = Duration::from_secs(30);
+/// After an outage of the API server, kube-proxy and the DNS server back off for up to a minute before they watch again.
+/// Until then a Service may lead nowhere, so a write that goes straight to a member counts too.
+const SERVICES_CATCH_UP: Duration = Duration::from_secs(65);
 /// The kubelet's back-off for a container that keeps failing goes up to five minutes.
 const TO_HEAL: Duration = Duration::from_secs(420);
 /// A status from before the last fault may still say Ready.
@@ -24,6 +27,7 @@ pub struct Watcher<'a, K> {
     clients: &'a Clients,
     /// Since when the cluster has been Ready without a break, with the operator running.
     ready_since: Cell<Option<Instant>>,
+    api_failed_at: Cell<Option<Instant>>,
     pub is_operator_down: Cell<bool>,
 }
 
@@ -35,6 +39,7 @@ impl<'a, K: ClusterKind> Watcher<'a, K> {
             name,
             clients,
             ready_since: Cell::new(None),
+            api_failed_at: Cell::new(None),
             is_operator_down: Cell::new(false),
         }
     }
@@ -57,9 +62,16 @@ impl<'a, K: ClusterKind> Watcher<'a, K> {
                 eprintln!("{:6.1} s    status: {message}", began.elapsed().as_secs_f64());
                 last_message = message;
             }
+            if cluster.is_none() {
+                self.api_failed_at.set(Some(Instant::now()));
+            }
             let is_ready = cluster.is_some_and(|cluster| cluster.is_ready()) && !self.is_operator_down.get();
             self.ready_since.set(is_ready.then(|| self.ready_since.get().unwrap_or_else(Instant::now)));
-            let untrue_since = self.ready_since.get().map(|since| since.max(self.clients.last_ack_outside()));
+            let may_service_lag =
+                self.api_failed_at.get().is_some_and(|time| time.elapsed() < SERVICES_CATCH_UP);
+            let last_ack =
+                if may_service_lag { self.clients.last_ack() } else { self.clients.last_ack_outside() };
+            let untrue_since = self.ready_since.get().map(|since| since.max(last_ack));
             if untrue_since.is_some_and(|since| since.elapsed() > READY_WITHOUT_WRITES) {
                 return format!(
                     "the cluster has been Ready for {READY_WITHOUT_WRITES:?} in which no write has succeeded"

@@ -46,7 +46,8 @@ pub fn is_promotable(view: &View, seat: Seat) -> bool {
     let Some(node) = view.node(seat).filter(|_| !is_recorded_stale(view, seat)) else { return false };
     let Some((id, primary)) = node.primary() else { return false };
     if node.me.has_fencing && !primary.slots.is_empty() {
-        return node.behind.is_some();
+        // A replica that was cut off while its primary took slots knows nothing of them.
+        return node.behind.is_some() && view.slots_of(id).without(&primary.slots).is_empty();
     }
     match node.link {
         Link::Up => true,

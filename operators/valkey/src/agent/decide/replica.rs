@@ -7,7 +7,10 @@
 use std::{collections::VecDeque, time::Duration};
 
 use super::{FRESH, Round};
-use crate::plan::{Id, Link, Peer};
+use crate::{
+    plan::{Id, Link, Peer},
+    slots::Slots,
+};
 
 /// A slow replica that is further behind than this many samples is stale in any case.
 const MAX_SAMPLES: usize = 256;
@@ -32,6 +35,9 @@ pub struct State {
     /// After a full sync, the volume has the new data only once the append-only file has been rewritten.
     is_volume_current: bool,
     primary_failed_since: Option<Duration>,
+    /// The shard's slots, and when it last gained some.
+    slots: Slots,
+    gained_slots_at: Option<Duration>,
 }
 
 impl State {
@@ -45,6 +51,12 @@ impl State {
             self.primary_failed_since.get_or_insert(round.observed.now);
         } else {
             self.primary_failed_since = None;
+        }
+        if let Some((_, peer)) = primary(round).filter(|(_, peer)| !peer.slots.is_empty()) {
+            if !peer.slots.without(&self.slots).is_empty() {
+                self.gained_slots_at = Some(round.observed.now);
+            }
+            self.slots.clone_from(&peer.slots);
         }
         // A full sync that fails halfway leaves the replica empty.
         self.reached.take_if(|sample| node.offset < sample.offset);
@@ -74,6 +86,11 @@ impl State {
     /// How long ago this replica last had every write, or `None` if it is stale.
     pub fn behind(&self, round: &Round) -> Option<Duration> {
         let reached = self.reached?;
+        // The keys of slots that have just moved here may be of any age, and their former shard has deleted them.
+        let may_lack_slots = self.gained_slots_at.is_some_and(|time| reached.time < time);
+        if may_lack_slots && !is_replicating(round) {
+            return None;
+        }
         let missed = self.primary_writable_for - reached.primary_writable_for;
         (missed <= round.observed.node.timing.max_missed()).then(|| round.observed.now - reached.time)
     }
@@ -118,6 +135,13 @@ impl State {
             && round.is_quorum(|voter| round.hears(voter));
         may_have_lease || may_have_majority || is_reached_by_others
     }
+}
+
+/// Whether the primary is there, and has not restarted since this replica connected.
+fn is_replicating(round: &Round) -> bool {
+    let node = round.observed.node;
+    let answer = primary(round).and_then(|(id, _)| round.answer(id, FRESH));
+    node.link == Link::Up && answer.is_some_and(|answer| answer.replication_id == node.replication_id)
 }
 
 fn primary<'a>(round: &'a Round) -> Option<(&'a Id, &'a Peer)> {

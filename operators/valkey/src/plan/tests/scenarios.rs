@@ -249,6 +249,30 @@ fn resharding_moves_no_more_slots_than_it_must() {
 }
 
 #[test]
+fn a_replica_that_lacks_the_slots_which_its_primary_has_just_taken_is_not_promoted() {
+    for (shards, seconds_off) in [(1, 3), (1, 60), (3, 60)] {
+        let mut world = World::formed(shards, 1, true, 0);
+        world.run(40);
+        world.suffer(Fault::Shards(shards + 1));
+        while !matches!(world.run(1), Some(Step::Move(_))) {}
+        let taker = world.view().head(shards).unwrap();
+        let replica = Seat { number: 1 - taker.number, ..taker };
+        // The first batch has arrived everywhere, and the second only on the primary.
+        while world.server(taker).me().slots.is_empty() || world.node(replica).behind.is_none() {
+            world.run(1);
+        }
+        world.suffer(Fault::SlowReplica(replica, 8));
+        let before = world.server(taker).me().slots.len();
+        while world.server(taker).me().slots.len() == before {
+            world.run(1);
+        }
+        world.suffer(Fault::PowerCut(world.host(taker), seconds_off));
+        assert_eq!(world.settle(), Step::Done);
+        world.assert_losses_are_bounded();
+    }
+}
+
+#[test]
 fn a_shard_with_no_copy_left_is_served_empty_only_when_that_is_asked_for() {
     let mut world = World::formed(3, 1, true, 0);
     let (primary, replica) = world.pair();
