@@ -160,6 +160,13 @@ impl Identity {
             .with_client_auth_cert(vec![self.der()?], self.private()?)?)
     }
 
+    /// For connecting without presenting the certificate.
+    pub fn anonymous_client(&self) -> Result<ClientConfig> {
+        let builder =
+            ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+        Ok(builder.with_root_certificates(self.roots()?).with_no_client_auth())
+    }
+
     /// For accepting only those who have a certificate of the same authority.
     pub fn server(&self) -> Result<ServerConfig> {
         let builder =

@@ -29,6 +29,7 @@ mod protocol;
 mod record;
 mod requests;
 mod sizes;
+mod teardown;
 mod volume;
 
 use windvane::prelude::*;

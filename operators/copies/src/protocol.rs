@@ -1,6 +1,6 @@
 //! What the operator and its agents agree on: paths, ports and messages.
 //!
-//! A copy keeps the agent that its volume was made with, so fields may be added here, and none removed.
+//! A running copy keeps the agent that it started with, so fields may be added here, and none removed.
 
 use std::{collections::BTreeMap, path::Path};
 
@@ -86,8 +86,11 @@ pub struct Upkeep {
     /// None until it has one. Only then may it be formatted.
     pub filesystem: Option<String>,
     pub bytes: u64,
-    /// Otherwise it takes what its disk has, if that is less.
+    /// Otherwise it takes what a disk of its own has, if that is less.
     pub is_exact: bool,
+    /// Whether the spec gives no size.
+    #[serde(default)]
+    pub is_default: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -100,12 +103,18 @@ pub struct PoolState {
     pub replicas: Vec<String>,
     /// Why it is smaller than asked.
     pub shortfall: Option<String>,
+    /// Says how much it has taken of a file system that holds other data too.
+    pub sharing: Option<String>,
 }
 
 impl PoolState {
-    /// What is left is for the copies that exist.
+    /// The last of the free space, which is for the copies that exist.
+    pub fn reserve(capacity: u64) -> u64 {
+        (capacity / 10).clamp(256 << 20, 50 << 30)
+    }
+
     pub fn is_nearly_full(capacity: u64, free: u64) -> bool {
-        free < (capacity / 10).clamp(256 << 20, 50 << 30)
+        free < Self::reserve(capacity)
     }
 }
 

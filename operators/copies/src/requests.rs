@@ -10,8 +10,8 @@ use windvane::{access::Reads, k8s_openapi::apimachinery::pkg::apis::meta::v1::Ti
 use crate::{
     container::Ledger,
     link::{Linking, unready},
-    protocol::Shelf,
     record::{self, RecordedKind, RecordedStatus, Recorder, Unrecorded},
+    teardown,
 };
 
 /// The images that are being built, by the record ID of their revision.
@@ -31,24 +31,22 @@ impl Reconciler for Revisions {
     }
 
     async fn cleanup(&self, revision: &DataRevision, cx: &Context<Self>) -> Result<Next> {
-        if record::is_orphaned(cx) {
-            return record::orphan(revision, cx).await;
-        }
         let name = &revision.spec.container;
         let container = cx.fetch::<DataContainer>(name).await?;
         open_for_deletion(revision, container.as_ref(), cx).await?;
         let id = record::id(revision, cx);
-        let in_use = |why: String| Err(Error::waiting(why).with_reason("InUse"));
-        if container
-            .and_then(|container| container.status)
-            .is_some_and(|status| Ledger::of(&status).pins(&id))
-        {
-            return in_use(format!("it stays until DataContainer {name} saves or loads another"));
+        let status = container.and_then(|container| container.status);
+        let needed_by = if status.is_some_and(|status| Ledger::of(&status).pins(&id)) {
+            Some(format!("it stays until DataContainer {name} saves or loads another"))
+        } else {
+            let images = cx.fetch_list(Query::all().indexed(&BY_REVISION, &id)).await?;
+            images.first().map(|image| format!("it stays until DataImage {} is built", image.name_any()))
+        };
+        let observed =
+            teardown::Observed { needed_by, ..teardown::Observed::of(teardown::Kind::Revision, cx) };
+        for step in teardown::plan_and_log(&observed) {
+            teardown::execute(step, revision, cx).await?;
         }
-        if let Some(image) = cx.fetch_list(Query::all().indexed(&BY_REVISION, &id)).await?.first() {
-            return in_use(format!("it stays until DataImage {} is built", image.name_any()));
-        }
-        record::delete(revision, Some(Shelf::Snapshots), cx).await?;
         Ok(Next::Done)
     }
 }
@@ -65,12 +63,11 @@ impl Reconciler for Resets {
 
     /// Deletes the reset's record, so that a new DataReset of the same name runs.
     async fn cleanup(&self, reset: &DataReset, cx: &Context<Self>) -> Result<Next> {
-        if record::is_orphaned(cx) {
-            return record::orphan(reset, cx).await;
-        }
         let container = cx.get::<DataContainer>(&reset.spec.container).await?;
         open_for_deletion(reset, container.as_ref(), cx).await?;
-        record::delete(reset, None, cx).await?;
+        for step in teardown::plan_and_log(&teardown::Observed::of(teardown::Kind::Reset, cx)) {
+            teardown::execute(step, reset, cx).await?;
+        }
         Ok(Next::Done)
     }
 }

@@ -96,11 +96,21 @@ impl Volume {
     }
 }
 
-/// Deletes the parent's pods, claims and volumes, and returns once the pods are gone.
+/// As [`delete`], and returns once the pods are gone.
 pub async fn remove(cx: &Context<Volumes>) -> Result<()> {
-    let pods = cx.children::<Pod>().await?;
-    for pod in &pods {
-        cx.delete(pod).await?;
+    let had_pod = has_pod(cx).await?;
+    delete(cx).await?;
+    if had_pod { Err(Error::waiting("its pod is stopping")) } else { Ok(()) }
+}
+
+pub async fn has_pod(cx: &Context<Volumes>) -> Result<bool> {
+    Ok(!cx.children::<Pod>().await?.is_empty())
+}
+
+/// Deletes the parent's pods, PVCs and PersistentVolumes.
+pub async fn delete(cx: &Context<Volumes>) -> Result<()> {
+    for pod in cx.children::<Pod>().await? {
+        cx.delete(&pod).await?;
     }
     for claim in cx.children::<PersistentVolumeClaim>().await? {
         cx.delete(&claim).await?;
@@ -108,7 +118,7 @@ pub async fn remove(cx: &Context<Volumes>) -> Result<()> {
     for volume in cx.children::<PersistentVolume>().await? {
         cx.delete(&volume).await?;
     }
-    if pods.is_empty() { Ok(()) } else { Err(Error::waiting("its pod is stopping")) }
+    Ok(())
 }
 
 /// Fits a pod to a volume whose owner the pool sets. With `fsGroup` the kubelet would touch every file.

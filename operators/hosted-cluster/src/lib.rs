@@ -19,6 +19,7 @@ mod keys;
 mod machine;
 mod record;
 mod ssh;
+mod teardown;
 mod tenant;
 mod vault;
 

@@ -19,8 +19,8 @@ use windvane::{futures::future::BoxFuture, prelude::*};
 
 use crate::{Database, history::Ack};
 
-const PACE: Duration = Duration::from_millis(150);
-const AFTER_A_FAILURE: Duration = Duration::from_millis(400);
+const PACE: Duration = Duration::from_millis(400);
+const AFTER_A_FAILURE: Duration = Duration::from_millis(700);
 const TO_CONNECT: Duration = Duration::from_secs(2);
 const TO_WRITE: Duration = Duration::from_secs(5);
 

@@ -70,7 +70,7 @@ pub fn draw(seed: u64, scales: usize, bad_specs: usize) -> Schedule {
         add(0, 0, Fault::DeletePvc(NODES[random.usize(..NODES.len())]));
     }
     let mut start = 1;
-    for _ in 0..random.u8(4..=12) {
+    for _ in 0..random.u8(8..=28) {
         let node = NODES[random.usize(..NODES.len())];
         let length = if random.bool() { random.u64(500..6_000) } else { random.u64(6_000..60_000) };
         let fault = match random.u8(..16) {

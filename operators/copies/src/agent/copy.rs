@@ -3,24 +3,20 @@
 use std::{
     convert::Infallible,
     fs,
-    net::Ipv4Addr,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use copies_api::tunnel::{self, Entrance};
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process_group, wait};
 use tokio::{
-    io::AsyncWriteExt,
-    net::TcpListener,
     sync::Notify,
     time::{sleep, timeout},
 };
-use windvane::{Error, Result, serde_json};
+use windvane::{Error, Result};
 use windvane_stateful::agent::{Answer, Request, answer, body, serve, serve_plain};
 
-use super::{identity, take_volume, termination};
+use super::{identity, loopback, take_volume, termination};
 use crate::{
     engine::{self, Engine, Login, Public, Server},
     files,
@@ -99,7 +95,7 @@ pub async fn run(duty: Duty) -> Result<()> {
         result = work => result,
         result = serve(PORT, identity, move |request| ordered.clone().obey(request)) => result,
         result = serve_plain(PROBE_PORT, move |_| std::future::ready(probed.probe())) => result,
-        result = show(Entrance { port: engine.facts().plain_port, url }) => result,
+        result = loopback::serve(engine, url) => result,
         () = terminated => {
             copy.release();
             // A halted engine is dead already.
@@ -266,16 +262,4 @@ async fn end_all() {
     }
     let _ = files::names(SHARED_MEMORY)
         .map(|names| names.iter().try_for_each(|name| fs::remove_file(format!("{SHARED_MEMORY}/{name}"))));
-}
-
-async fn show(entrance: Entrance) -> Result<Infallible> {
-    let (listener, line) = (
-        TcpListener::bind((Ipv4Addr::LOCALHOST, tunnel::PORT)).await?,
-        serde_json::to_string(&entrance)? + "\n",
-    );
-    loop {
-        if let Ok((mut stream, _)) = listener.accept().await {
-            let _ = stream.write_all(line.as_bytes()).await;
-        }
-    }
 }

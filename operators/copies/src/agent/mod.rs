@@ -3,6 +3,7 @@
 mod build;
 mod copy;
 mod inputs;
+mod loopback;
 mod pool;
 
 use std::{

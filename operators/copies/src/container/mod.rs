@@ -16,8 +16,9 @@ use windvane::{
 use crate::{
     link::{Link, Linking},
     pool::PoolFlags,
-    protocol::{EngineState, Shelf},
+    protocol::EngineState,
     record::{self, Unrecorded},
+    teardown,
     volume::{self, Volumes},
 };
 
@@ -87,36 +88,50 @@ impl Reconciler for Containers {
     }
 
     async fn cleanup(&self, container: &DataContainer, cx: &Context<Self>) -> Result<Next> {
-        if record::is_orphaned(cx) {
-            return record::orphan(container, cx).await;
-        }
         record::open_for_deletion(container, cx, |_| Ok(true)).await?;
-        cx.status(|status| (status.revision, status.operation) = (None, None));
-        let remaining = delete_requests(container, cx).await?;
-        act::halt(cx, u32::MAX).await?;
-        volume::remove(&cx.using()).await?;
-        record::delete(container, Some(Shelf::Volumes), cx).await?;
-        Ok(remaining
-            .map_or(Next::Done, |name| Next::wait(format_args!("DataRevision {name} is being deleted"))))
+        let revisions = own_revisions(container, cx).await?;
+        let observed = teardown::Observed {
+            has_pod: volume::has_pod(&cx.using()).await?,
+            revision: revisions.first().map(ResourceExt::name_any),
+            ..teardown::Observed::of(teardown::Kind::Container, cx)
+        };
+        for step in teardown::plan_and_log(&observed) {
+            match step {
+                teardown::Step::DeleteRequests => delete_requests(container, &revisions, cx).await?,
+                teardown::Step::DeletePods => {
+                    act::halt(cx, u32::MAX).await?;
+                    volume::delete(&cx.using()).await?;
+                }
+                step => teardown::execute(step, container, cx).await?,
+            }
+        }
+        Ok(Next::Done)
     }
 }
 
-/// Deletes the container's DataResets and DataRevisions, and returns the name of a DataRevision that may still exist.
+/// The DataRevisions of this container, and not of an earlier one of its name.
+async fn own_revisions(container: &DataContainer, cx: &Cx) -> Result<Vec<DataRevision>> {
+    let id = Some(record::id(container, cx));
+    let mut revisions = cx.fetch_list(observe::revisions(container)).await?;
+    revisions.retain(|revision| revision.status.as_ref().is_some_and(|status| status.container_uid == id));
+    Ok(revisions)
+}
+
+/// Deletes the container's DataResets and DataRevisions.
 ///
 /// They do not delete themselves when the container is absent, because it may be orphaned or not yet restored.
-async fn delete_requests(container: &DataContainer, cx: &Cx) -> Result<Option<String>> {
+async fn delete_requests(container: &DataContainer, revisions: &[DataRevision], cx: &Cx) -> Result<()> {
+    cx.status(|status| (status.revision, status.operation) = (None, None));
     let id = Some(record::id(container, cx));
     for reset in cx.fetch_list(observe::resets(container)).await? {
         if !reset.is_deleted() && reset.status.as_ref().is_some_and(|status| status.container_uid == id) {
             cx.delete(&reset).await?;
         }
     }
-    let mut revisions = cx.fetch_list(observe::revisions(container)).await?;
-    revisions.retain(|revision| revision.status.as_ref().is_some_and(|status| status.container_uid == id));
     for revision in revisions.iter().filter(|revision| !revision.is_deleted()) {
         cx.delete(revision).await?;
     }
-    Ok(revisions.first().map(ResourceExt::name_any))
+    Ok(())
 }
 
 async fn expire(container: &DataContainer, cx: &Cx) -> Result<()> {

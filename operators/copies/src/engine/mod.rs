@@ -17,7 +17,10 @@ pub use postgresql::dump_live;
 use ring::rand::SystemRandom;
 use rustix::process::Signal;
 pub use server::Server;
-use tokio::process::Command;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    process::Command,
+};
 use windvane::{Error, Result};
 
 /// Sockets and keys. It is emptied at each start.
@@ -59,6 +62,9 @@ pub trait Engine: Sync {
     /// Whether the server has started.
     async fn answers(&self) -> bool;
 
+    /// Connects to the public server, for a client that has come to [`Facts::plain_port`] without TLS.
+    async fn connect(&self) -> Result<Box<dyn Stream>>;
+
     /// Makes the admin's login work, where [`server`](Self::server) has not.
     async fn admit(&self, login: &Login) -> Result<()>;
 
@@ -78,6 +84,10 @@ pub trait Engine: Sync {
     async fn seal(&self) -> Result<()>;
 }
 
+pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+
 pub struct Facts {
     /// As servicebinding.io has it.
     pub type_: &'static str,
@@ -85,7 +95,7 @@ pub struct Facts {
     pub default_version: &'static str,
     pub default_admin: &'static str,
     pub port: u16,
-    /// The port that takes a forwarded connection, which has no TLS.
+    /// The port on the pod's loopback where the agent takes a forwarded connection, which has no TLS.
     pub plain_port: u16,
     /// What shuts it down cleanly and soon.
     pub stop: Signal,

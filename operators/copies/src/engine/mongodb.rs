@@ -2,19 +2,22 @@
 
 mod wire;
 
-use std::{fs, io::Write, os::unix::fs::OpenOptionsExt, path::Path};
+use std::{fs, io::Write, os::unix::fs::OpenOptionsExt, path::Path, sync::Arc};
 
 use async_trait::async_trait;
 use bson::doc;
 use rustix::process::Signal;
-use tokio::process::Command;
+use rustls::pki_types::ServerName;
+use tokio::{net::UnixStream, process::Command};
+use tokio_rustls::TlsConnector;
 use windvane::{Error, Result};
+use windvane_stateful::certificates::Identity;
 use wire::Session;
 
-use super::{AGENT_PASSWORD, CERTIFICATE, Engine, Facts, Login, Public, RUN, begins};
+use super::{AGENT_PASSWORD, CERTIFICATE, Engine, Facts, Login, Public, RUN, Stream, begins};
 use crate::{
     program::{command, run},
-    protocol::DATA,
+    protocol::{DATA, KEYS},
 };
 
 const SOCKET: &str = "/tmp/run/mongo.sock";
@@ -32,7 +35,7 @@ impl Engine for Mongodb {
             default_version: "8.0",
             default_admin: "root",
             port: 27017,
-            plain_port: 27017,
+            plain_port: 27018,
             stop: Signal::TERM,
             reserved: &[
                 "auth",
@@ -87,7 +90,7 @@ impl Engine for Mongodb {
             false => server.arg(format!("--bind_ip=0.0.0.0,{SOCKET}")),
         };
         server.args(["--keyFile", &members, "--setParameter=enableLocalhostAuthBypass=false"]);
-        server.args(["--tlsMode=preferTLS", "--tlsCertificateKeyFile", &pair, "--tlsCAFile", CERTIFICATE]);
+        server.args(["--tlsMode=requireTLS", "--tlsCertificateKeyFile", &pair, "--tlsCAFile", CERTIFICATE]);
         server.arg("--tlsAllowConnectionsWithoutCertificates");
         // Each start makes two new files for the journal, of 100 MB by default, that no copy shares with another.
         let mut settings = public.settings.clone();
@@ -101,7 +104,15 @@ impl Engine for Mongodb {
     }
 
     async fn answers(&self) -> bool {
-        async { Session::open(SOCKET).await?.run("admin", doc! {"ping": 1}).await }.await.is_ok()
+        async { session().await?.run("admin", doc! {"ping": 1}).await }.await.is_ok()
+    }
+
+    async fn connect(&self) -> Result<Box<dyn Stream>> {
+        let keys = Identity::from_folder(KEYS, "")?;
+        let tls = TlsConnector::from(Arc::new(keys.anonymous_client()?));
+        Ok(Box::new(
+            tls.connect(ServerName::try_from("localhost")?, UnixStream::connect(SOCKET).await?).await?,
+        ))
     }
 
     async fn admit(&self, Login { name, password }: &Login) -> Result<()> {
@@ -132,7 +143,7 @@ impl Engine for Mongodb {
 
     /// A change to a collection that is not there succeeds, so a mask in the wrong database would go unnoticed.
     async fn export(&self, file: &Path, database: &str) -> Result<()> {
-        let listed = Session::open(SOCKET).await?.run("admin", doc! {"listDatabases": 1}).await?;
+        let listed = session().await?.run("admin", doc! {"listDatabases": 1}).await?;
         let names =
             listed.get_array("databases")?.iter().filter_map(|it| it.as_document()?.get_str("name").ok());
         let names = Vec::from_iter(names.filter(|name| !["admin", "config", "local"].contains(name)));
@@ -148,12 +159,20 @@ impl Engine for Mongodb {
     /// A user cannot be without a password.
     async fn seal(&self) -> Result<()> {
         let order = doc! {"delete": "system.users", "deletes": [{"q": {}, "limit": 0}]};
-        Session::open(SOCKET).await?.run("admin", order).await.map(drop)
+        session().await?.run("admin", order).await.map(drop)
     }
 }
 
+/// A public server has a certificate, and requires TLS on its Unix socket too.
+async fn session() -> Result<Session> {
+    if Path::new(CERTIFICATE).try_exists()? {
+        return Ok(Session::new(Mongodb.connect().await?));
+    }
+    Ok(Session::new(Box::new(UnixStream::connect(SOCKET).await?)))
+}
+
 async fn member() -> Result<Session> {
-    let mut session = Session::open(SOCKET).await?;
+    let mut session = session().await?;
     session.log_in("local", "__system", &AGENT_PASSWORD).await?;
     Ok(session)
 }

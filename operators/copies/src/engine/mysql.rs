@@ -7,7 +7,7 @@ use rustix::process::Signal;
 use tokio::{io::AsyncReadExt, net::UnixStream, process::Command};
 use windvane::Result;
 
-use super::{AGENT, AGENT_PASSWORD, CERTIFICATE, Engine, Facts, KEY, Login, Public, RUN};
+use super::{AGENT, AGENT_PASSWORD, CERTIFICATE, Engine, Facts, KEY, Login, Public, RUN, Stream};
 use crate::{
     program::{command, output, run},
     protocol::DATA,
@@ -36,7 +36,7 @@ impl Engine for Mysql {
             default_version: "9.6",
             default_admin: "root",
             port: 3306,
-            plain_port: 3306,
+            plain_port: 3307,
             stop: Signal::TERM,
             reserved: &[
                 "bind_address",
@@ -94,7 +94,11 @@ impl Engine for Mysql {
                 server.args(["--innodb-flush-log-at-trx-commit=0", "--innodb-doublewrite=OFF"]);
             }
             Some(Public { login, settings, .. }) => {
-                logins += &account(&login.name, "%", &login.password);
+                // A forwarded connection arrives on the Unix socket, where an account for `localhost` would win.
+                for host in ["%", "localhost"] {
+                    logins += &account(&login.name, host, &login.password);
+                }
+                server.arg("--require-secure-transport=ON");
                 // Each start makes the redo log anew, of 100 MB by default, which no copy shares with another.
                 // `loose` is for servers before 8.0.30.
                 server
@@ -116,6 +120,10 @@ impl Engine for Mysql {
     /// It listens long before it greets.
     async fn answers(&self) -> bool {
         async { UnixStream::connect(SOCKET).await?.read_u8().await }.await.is_ok()
+    }
+
+    async fn connect(&self) -> Result<Box<dyn Stream>> {
+        Ok(Box::new(UnixStream::connect(SOCKET).await?))
     }
 
     async fn admit(&self, _: &Login) -> Result<()> {

@@ -2,17 +2,17 @@
 
 mod survey;
 
-use std::{fs, io::BufReader, os::unix::fs::FileExt, path::Path};
+use std::{fs, io::BufReader, net::Ipv4Addr, os::unix::fs::FileExt, path::Path};
 
 use async_trait::async_trait;
 use postgres_protocol::{escape::escape_identifier, password::scram_sha_256};
 use rustix::process::Signal;
 use survey::Survey;
-use tokio::process::Command;
+use tokio::{net::TcpStream, process::Command};
 use tokio_postgres::{Client, NoTls};
 use windvane::{Error, Result};
 
-use super::{CERTIFICATE, Engine, Facts, KEY, Login, Public, RUN, begins};
+use super::{CERTIFICATE, Engine, Facts, KEY, Login, Public, RUN, Stream, begins};
 use crate::{
     program::{command, output, run},
     protocol::DATA,
@@ -37,7 +37,7 @@ impl Engine for Postgresql {
             default_version: "18",
             default_admin: SUPERUSER,
             port: 5432,
-            plain_port: 5432,
+            plain_port: 5433,
             stop: Signal::INT,
             reserved: &[
                 "config_file",
@@ -116,6 +116,13 @@ impl Engine for Postgresql {
             error.code().is_none_or(|code| *code == tokio_postgres::error::SqlState::CANNOT_CONNECT_NOW)
         };
         !connect().await.as_ref().is_err_and(is_starting)
+    }
+
+    /// Its Unix socket asks for no password.
+    async fn connect(&self) -> Result<Box<dyn Stream>> {
+        let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, self.facts().port)).await?;
+        stream.set_nodelay(true)?;
+        Ok(Box::new(stream))
     }
 
     async fn admit(&self, login: &Login) -> Result<()> {

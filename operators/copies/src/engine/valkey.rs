@@ -11,10 +11,10 @@ use async_trait::async_trait;
 use redis::{Connection, ConnectionLike, InfoDict, cmd};
 use ring::digest::{SHA256, digest};
 use rustix::process::Signal;
-use tokio::process::Command;
+use tokio::{net::UnixStream, process::Command};
 use windvane::{Error, Result};
 
-use super::{AGENT, AGENT_PASSWORD, CERTIFICATE, Engine, Facts, KEY, Login, Public, begins};
+use super::{AGENT, AGENT_PASSWORD, CERTIFICATE, Engine, Facts, KEY, Login, Public, Stream, begins};
 use crate::{program::command, protocol::DATA};
 
 const SOCKET: &str = "/tmp/run/valkey.sock";
@@ -78,7 +78,7 @@ impl Engine for Valkey {
                 server.args(settings.iter().flat_map(|(name, value)| [format!("--{name}"), value.clone()]));
                 server.args([
                     "--port",
-                    "6380",
+                    "0",
                     "--tls-port",
                     "6379",
                     "--tls-auth-clients",
@@ -102,6 +102,10 @@ impl Engine for Valkey {
 
     async fn answers(&self) -> bool {
         session(|connection| Ok(cmd("DBSIZE").exec(connection)?)).await.is_ok()
+    }
+
+    async fn connect(&self) -> Result<Box<dyn Stream>> {
+        Ok(Box::new(UnixStream::connect(SOCKET).await?))
     }
 
     async fn admit(&self, _: &Login) -> Result<()> {

@@ -13,6 +13,7 @@ use crate::{
     protocol::{Built, Shelf, Task},
     record::{self, Unrecorded},
     sizes::{bytes, human},
+    teardown,
     volume::{self, Volume, Volumes},
 };
 
@@ -59,22 +60,25 @@ impl Reconciler for Images {
     }
 
     async fn cleanup(&self, image: &DataImage, cx: &Context<Self>) -> Result<Next> {
-        if record::is_orphaned(cx) {
-            return record::orphan(image, cx).await;
-        }
         record::open_for_deletion(image, cx, |_| Ok(true)).await?;
         let id = record::id(image, cx);
         let copies = cx.fetch_list(Query::all().everywhere().indexed(&BY_IMAGE, &id)).await?;
-        if !copies.is_empty() {
-            // The names in other namespaces are not for this one's users.
-            let own = copies.iter().find(|copy| copy.namespace() == image.namespace());
-            let user = own.map_or("a copy in another namespace".into(), |it| {
-                format!("DataContainer {}", it.name_any())
-            });
-            return Err(Error::waiting(format_args!("it stays while {user} needs it")).with_reason("InUse"));
+        // The names in other namespaces are not for this one's users.
+        let user = match copies.iter().find(|copy| copy.namespace() == image.namespace()) {
+            Some(copy) => Some(format!("DataContainer {}", copy.name_any())),
+            None => (!copies.is_empty()).then(|| "a copy in another namespace".to_owned()),
+        };
+        let observed = teardown::Observed {
+            needed_by: user.map(|user| format!("it stays while {user} needs it")),
+            has_pod: volume::has_pod(&cx.using()).await?,
+            ..teardown::Observed::of(teardown::Kind::Image, cx)
+        };
+        for step in teardown::plan_and_log(&observed) {
+            match step {
+                teardown::Step::DeletePods => volume::delete(&cx.using()).await?,
+                step => teardown::execute(step, image, cx).await?,
+            }
         }
-        tidy(image, cx).await?;
-        record::delete(image, Some(Shelf::Snapshots), cx).await?;
         Ok(Next::Done)
     }
 }
@@ -169,15 +173,8 @@ async fn pin(name: &str, cx: &Cx) -> Result<DataRevision> {
 async fn tidy(image: &DataImage, cx: &Cx) -> Result<()> {
     volume::remove(&cx.using()).await?;
     if cx.status(|status| status.pod.is_some()) {
-        if let Some(link) = link(cx).await? {
-            link.order(Task::Remove { shelf: Shelf::Volumes, name: record::id(image, cx) }).await?;
-        }
+        record::delete_subvolume(image, Shelf::Volumes, cx).await?;
         cx.status(|status| status.pod = None);
     }
     Ok(())
-}
-
-async fn link(cx: &Cx) -> Result<Option<Link>> {
-    let Some(home) = cx.status(|status| status.pool.clone()) else { return Ok(None) };
-    Link::find(cx, &home).await
 }

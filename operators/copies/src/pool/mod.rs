@@ -10,7 +10,7 @@ use clap::Args;
 use copies_api::{DataContainer, DataImage, DataPool, DataRevision};
 pub use objects::HOSTNAME;
 use objects::Objects;
-use windvane::prelude::*;
+use windvane::{prelude::*, tracing};
 use windvane_stateful::{
     agent::Flags,
     certificates::{Identity, Subject},
@@ -23,6 +23,7 @@ use crate::{
     protocol::{AUTHORITY, HOST, Order, PoolState, Reply, Task, Upkeep},
     record,
     sizes::{bytes, human},
+    teardown::{ObservedPool, PoolStep, plan_pool},
 };
 
 const DEFAULT_SIZE: &str = "50Gi";
@@ -81,41 +82,59 @@ impl Reconciler for Pools {
     }
 
     async fn cleanup(&self, pool: &DataPool, cx: &Context<Self>) -> Result<Next> {
-        if record::is_orphaned(cx) {
-            self.audits.remove(pool);
-            return Ok(Next::Done);
+        let is_orphaned = record::is_orphaned(cx);
+        if !is_orphaned {
+            annotation::restore_status(pool, cx).await?;
         }
-        annotation::restore_status(pool, cx).await?;
-        if has_unopened_claim(pool, cx).await? {
-            self.provide(pool, cx).await?.upkeep(pool, cx).await?;
-        }
-        if let Some(filesystem) = cx.status(|status| status.filesystem.clone()) {
-            let agent = self.provide(pool, cx).await?;
-            if let Reply::Later(why) = agent.order(&filesystem, Task::Dissolve).await? {
-                agent.upkeep(pool, cx).await?;
-                audit::run(pool, &filesystem, &self.audits, cx).await;
-                return Ok(Next::poll(why, SOON * 2));
+        loop {
+            let filesystem = cx.status(|status| status.filesystem.clone());
+            let has_unopened_pvc = has_unopened_claim(pool, cx).await?;
+            let observed =
+                ObservedPool { is_orphaned, has_unopened_pvc, has_filesystem: filesystem.is_some() };
+            match plan_pool(observed) {
+                PoolStep::Keep => break,
+                PoolStep::OpenPvc => drop(self.provide(pool, cx).await?.upkeep(pool, cx).await?),
+                PoolStep::EraseIfEmpty => self.erase(pool, &filesystem.unwrap_or_default(), cx).await?,
+                PoolStep::DeleteObjects => {
+                    tracing::info!(?observed, "deleting the agent, the PVC and the Secrets of an empty pool");
+                    delete_objects(cx).await?;
+                    break;
+                }
             }
-            cx.status(|status| status.filesystem = None);
-            cx.checkpoint().await?;
-        }
-        for deployment in cx.children::<Deployment>().await? {
-            cx.delete(&deployment).await?;
-        }
-        for claim in cx.children::<PersistentVolumeClaim>().await? {
-            cx.delete(&claim).await?;
-        }
-        for secret in cx.children::<Secret>().await? {
-            cx.delete(&secret).await?;
         }
         self.audits.remove(pool);
         Ok(Next::Done)
     }
 }
 
+async fn delete_objects(cx: &Cx) -> Result<()> {
+    for deployment in cx.children::<Deployment>().await? {
+        cx.delete(&deployment).await?;
+    }
+    for claim in cx.children::<PersistentVolumeClaim>().await? {
+        cx.delete(&claim).await?;
+    }
+    for secret in cx.children::<Secret>().await? {
+        cx.delete(&secret).await?;
+    }
+    Ok(())
+}
+
 impl Pools {
     pub fn new(flags: PoolFlags) -> Self {
         Self { flags, audits: audit::Schedule::default() }
+    }
+
+    /// Waits until the pool is empty, and keeps it running meanwhile.
+    async fn erase(&self, pool: &DataPool, filesystem: &str, cx: &Cx) -> Result<()> {
+        let agent = self.provide(pool, cx).await?;
+        if let Reply::Later(why) = agent.order(filesystem, Task::Dissolve).await? {
+            agent.upkeep(pool, cx).await?;
+            audit::run(pool, filesystem, &self.audits, cx).await;
+            return Err(Error::poll(why, SOON * 2));
+        }
+        cx.status(|status| status.filesystem = None);
+        cx.checkpoint().await
     }
 
     async fn provide(&self, pool: &DataPool, cx: &Cx) -> Result<Agent> {
@@ -165,6 +184,7 @@ impl Agent {
             filesystem: cx.status(|status| status.filesystem.clone()),
             bytes: bytes(pool.spec.size.as_deref().unwrap_or(DEFAULT_SIZE))?,
             is_exact: pool.spec.node.is_some(),
+            is_default: pool.spec.size.is_none(),
         };
         let answer = call::<PoolState>(self.address, &self.identity, "/upkeep", &upkeep).await;
         let state = answer.map_err(|error| Error::poll(error, SOON))?;
@@ -185,6 +205,10 @@ impl Agent {
         match self.shortfall.as_ref().or(state.shortfall.as_ref()) {
             Some(why) => cx.condition("VolumesSized", false, "SizeRefused", why),
             None => cx.remove_condition("VolumesSized"),
+        }
+        match &state.sharing {
+            Some(message) => cx.condition("SharesDisk", true, "SharedFilesystem", message),
+            None => cx.remove_condition("SharesDisk"),
         }
         Ok(state)
     }

@@ -116,7 +116,7 @@ pub async fn open_for_deletion<K: RecordedKind>(
     cx: &Context<impl Recorder<K>>,
     accepts: impl Fn(&K::Status) -> Result<bool>,
 ) -> Result<()> {
-    if has_own_record(object, cx) {
+    if has_own_record(object, cx) || is_orphaned(cx) {
         return Ok(());
     }
     let provenance = search::provenance(object, cx).await?;
@@ -144,15 +144,12 @@ pub async fn save<K: RecordedKind>(object: &K, cx: &Context<impl Recorder<K>>) -
     }
 }
 
-/// The whole `cleanup` of an object that is deleted with `--cascade=orphan`: its data and its record stay.
-pub async fn orphan<K: RecordedKind>(object: &K, cx: &Context<impl Recorder<K>>) -> Result<Next> {
-    if !has_own_record(object, cx) {
-        return Ok(Next::Done);
-    }
+/// Saves the record of an object that is deleted with `--cascade=orphan`, whose data stays.
+pub async fn keep<K: RecordedKind>(object: &K, cx: &Context<impl Recorder<K>>) -> Result<()> {
     match write_record(object, cx).await {
         // An invalid error means that the pool or the data no longer exists.
         Err(error) if !error.is_invalid() => Err(error),
-        _ => Ok(Next::Done),
+        _ => Ok(()),
     }
 }
 
@@ -160,20 +157,24 @@ pub fn is_orphaned<A>(cx: &Context<A>) -> bool {
     cx.deletion_policy() == Some(PropagationPolicy::Orphan)
 }
 
-/// Deletes the object's subvolume in the folder `shelf`, and then its record.
-pub async fn delete<K: RecordedKind>(
+/// Deletes the object's subvolume in the folder `shelf`.
+pub async fn delete_subvolume<K: RecordedKind>(
     object: &K,
-    shelf: Option<Shelf>,
+    shelf: Shelf,
     cx: &Context<impl Recorder<K>>,
 ) -> Result<()> {
+    order_if_pool_exists::<K>(Task::Remove { shelf, name: id(object, cx) }, cx).await
+}
+
+/// Deletes the object's record.
+pub async fn delete<K: RecordedKind>(object: &K, cx: &Context<impl Recorder<K>>) -> Result<()> {
+    order_if_pool_exists::<K>(Task::RemoveRecord { id: id(object, cx) }, cx).await
+}
+
+async fn order_if_pool_exists<K: RecordedKind>(task: Task, cx: &Context<impl Recorder<K>>) -> Result<()> {
     let Some(home) = cx.status(|status| status.pool().cloned()) else { return Ok(()) };
     let Some(link) = Link::find(cx, &home).await? else { return Ok(()) };
-    let id = id(object, cx);
-    tracing::info!(id, pool = home.name, ?shelf, "deleting the data of a deleted object");
-    if let Some(shelf) = shelf {
-        link.order(Task::Remove { shelf, name: id.clone() }).await?;
-    }
-    link.order(Task::RemoveRecord { id }).await
+    link.order(task).await
 }
 
 /// The name of the object's record and subvolume, as of this reconcile.

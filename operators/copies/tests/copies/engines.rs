@@ -1,7 +1,8 @@
 //! One suite, for each engine.
 
-use copies_api::{DataContainer, DataImage, DataRevision, Engine};
-use windvane::prelude::*;
+use copies_api::{DataContainer, DataImage, DataRevision, Engine, tunnel::Entrance};
+use windvane::{prelude::*, serde_json};
+use windvane_stateful::pods::PodReading;
 use windvane_test::json;
 
 use crate::{
@@ -16,6 +17,7 @@ async fn suite(engine: Engine) {
     let Some(rig) = Rig::new().await else { return };
     let client = Client::on(POOLS_NODE, &rig, engine).await;
     saves_and_branches(&rig, &client).await;
+    needs_tls_except_on_loopback(&rig, &client).await;
     masks(&rig, &client).await;
     loads_its_own_dump(&rig, &client).await;
     takes_settings_and_credentials(&rig, &client).await;
@@ -74,6 +76,35 @@ async fn saves_and_branches(rig: &Rig, client: &Client<'_>) {
     assert!(rig.list::<DataRevision>().await.is_empty());
     rig.reset("theirs", None).await;
     assert_eq!(client.notes("theirs").await, "a b c");
+}
+
+async fn needs_tls_except_on_loopback(rig: &Rig, client: &Client<'_>) {
+    let pod = rig.exists::<Pod>(rig.pod_of("theirs").await).await;
+    let in_pod = async |command: &[&str]| rig.exec(rig.namespace(), &pod.name_any(), command).await.unwrap();
+    let entrance: Entrance =
+        serde_json::from_str(&in_pod(&["sh", "-c", "sleep 1 | nc 127.0.0.1 7471"]).await).unwrap();
+    let binding = client.binding("theirs").await;
+    let script = |host: &str, port: &str| {
+        let url = entrance.url.replace("127.0.0.1:{port}", &format!("{host}:{port}"));
+        let password = binding.text("password").unwrap();
+        match client.engine {
+            Engine::Postgresql => format!("psql '{url}' -c 'select note from notes'"),
+            Engine::Mysql => format!(
+                "mysql -h{host} -P{port} -uroot -p{password} --ssl-mode=DISABLED --get-server-public-key \
+                 -e 'select note from app.notes'"
+            ),
+            Engine::Mongodb => format!(
+                "HOME=/tmp mongosh '{url}&serverSelectionTimeoutMS=5000' --quiet --eval 'db.notes.distinct(\"_id\")'"
+            ),
+            Engine::Valkey => format!("valkey-cli -e -u '{url}' smembers notes"),
+        }
+    };
+    let plain_port = entrance.port.to_string();
+    in_pod(&["sh", "-c", &script("127.0.0.1", &plain_port)]).await;
+    for port in [&plain_port, binding.text("port").unwrap()] {
+        let from_outside = script(&pod.address().unwrap().to_string(), port);
+        assert!(client.shell("theirs", None, "", &from_outside).await.is_err(), "{port} needs no TLS");
+    }
 }
 
 async fn masks(rig: &Rig, client: &Client<'_>) {

@@ -13,5 +13,6 @@ mod images;
 mod pools;
 mod restore;
 mod rig;
+mod space;
 mod storm;
 mod upgrade;

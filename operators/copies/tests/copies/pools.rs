@@ -37,10 +37,6 @@ async fn the_sample_works_with_no_pool_given_and_its_copy_ends_in_time() {
     rig.gone::<PersistentVolumeClaim>((&*rig.pools, "pool-default")).await;
 }
 
-async fn free(rig: &Rig) -> u64 {
-    rig.in_pool("default", "df -Pm . | awk 'END { print $4 }'").await.unwrap().trim().parse().unwrap()
-}
-
 #[tokio::test]
 #[ignore = "the long run"]
 async fn a_copy_stops_at_its_size_and_a_nearly_full_pool_takes_no_more() {
@@ -51,15 +47,17 @@ async fn a_copy_stops_at_its_size_and_a_nearly_full_pool_takes_no_more() {
         .await;
     rig.made::<DataContainer>("small", json!({"image": "shop", "size": "100Mi"})).await;
     rig.copy("large", "shop").await;
-    let fill = async |copy: &str, megabytes: u64| {
-        let script = format!("dd if=/dev/zero of=/volume/live/own/filler bs=1M count={megabytes} conv=fsync");
-        rig.exec(rig.namespace(), &rig.pod_of(copy).await, &["sh", "-c", &script]).await
-    };
+    let fill = async |copy: &str, megabytes: u64| rig.fill(&rig.pod_of(copy).await, megabytes).await;
     assert!(fill("small", 100).await.unwrap_err().contains("quota exceeded"));
     rig.reset("small", None).await;
     client.write("small", "b").await;
 
-    fill("large", free(&rig).await - 150).await.unwrap();
+    // No user can fill a pool, so its admin does.
+    fill("large", 300).await.unwrap();
+    let ballast = async |megabytes: u64| {
+        rig.in_pool("default", &format!("dd if=/dev/zero bs=1M count={megabytes} conv=fsync >>ballast")).await
+    };
+    ballast(rig.free().await - 150).await.unwrap();
     rig.make::<DataContainer>("late", json!({"image": "shop"})).await;
     rig.says::<DataContainer>("late", "nearly full").await;
     let has_room = |pool: &DataPool| pool.reported().unwrap().condition("HasRoom").unwrap().status == "True";
@@ -68,16 +66,18 @@ async fn a_copy_stops_at_its_size_and_a_nearly_full_pool_takes_no_more() {
     rig.save("small", "one").await;
 
     // With no byte left, what was saved is whole, and a reset makes room.
-    assert!(fill("large", 1024).await.unwrap_err().contains("No space"));
+    assert!(ballast(1024).await.unwrap_err().contains("No space"));
     rig.reset("large", None).await;
     rig.ready::<DataContainer>("late").await;
+    rig.in_pool("default", "rm ballast").await.unwrap();
     rig.reset("small", None).await;
     assert_eq!(client.notes("small").await, "a b c");
 
-    fill("large", 300).await.unwrap();
-    let before = free(&rig).await;
+    rig.eventually("room for the copy", async || rig.free().await > 600).await;
+    fill("large", 200).await.unwrap();
+    let before = rig.free().await;
     rig.remove::<DataContainer>("large").await;
-    rig.eventually("the space to be free", async || free(&rig).await > before + 290).await;
+    rig.eventually("the space to be free", async || rig.free().await > before + 190).await;
     rig.patch::<DataPool>("default", json!({"spec": {"size": "2Gi"}})).await;
     rig.until::<DataPool>("default", |it| {
         it.status.as_ref().unwrap().capacity.as_deref() == Some("1.8Gi") && has_room(it)

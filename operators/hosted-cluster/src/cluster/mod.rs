@@ -1,6 +1,7 @@
 //! One pass of a HostedCluster: its keys, then etcd, then the programs, and then what is inside it.
 
 mod addons;
+mod deletion;
 mod objects;
 mod observe;
 mod plan;
@@ -10,6 +11,7 @@ mod secrets;
 mod service;
 
 use addons::Addons;
+pub use deletion::is_ending;
 use etcd_api::EtcdCluster;
 use hosted_cluster_api::{HostedCluster, Machine, MachineDeployment, Network, Snapshot};
 pub use objects::service_address;
@@ -20,12 +22,8 @@ use record::{ClusterRecord, RestoreRecord, RestoreStage};
 pub use record::{identity, identity_in};
 use secrets::{Digests, Issuer};
 use windvane::{
-    Credentials,
-    futures::future::try_join_all,
-    k8s_openapi::api::core::v1::ServiceAccount,
-    kube::{Api, api::PropagationPolicy},
-    prelude::*,
-    tracing,
+    Credentials, futures::future::try_join_all, k8s_openapi::api::core::v1::ServiceAccount, kube::Api,
+    prelude::*, tracing,
 };
 use windvane_stateful::pods::{PodReading, Users, refusal};
 
@@ -38,8 +36,6 @@ const RESTORE: &str = "restore";
 const ADDONS_AGAIN: Duration = Duration::from_secs(300);
 /// How often a cluster that refuses its `restore` is reconciled, so that it goes on serving the data it has.
 const REFUSED_AGAIN: Duration = Duration::from_secs(30);
-/// The condition of a cluster that is being deleted together with its control plane.
-const DELETING: &str = "Deleting";
 
 pub struct Clusters {
     pub flags: Users,
@@ -98,48 +94,8 @@ impl Reconciler for Clusters {
     }
 
     async fn cleanup(&self, cluster: &HostedCluster, cx: &Context<Self>) -> Result<Next> {
-        if cx.deletion_policy() == Some(PropagationPolicy::Orphan) {
-            return Ok(Next::Done);
-        }
-        let name = cluster.name_any();
-        // The Machines read these two, to know whether and how their nodes can be drained.
-        let api_server = cx.child::<Deployment>((&*tenant::namespace(&name), API_SERVER)).await?;
-        report_replicas(api_server.as_ref(), cx);
-        cx.condition(DELETING, true, "Deleted", "");
-        cx.checkpoint().await?;
-        for deployment in cx.list(Query::<MachineDeployment>::all()).await? {
-            if deployment.spec.cluster_name == name && !deployment.is_deleted() {
-                cx.delete(&deployment).await?;
-            }
-        }
-        let machines = cx.fetch_list(Query::<Machine>::all().indexed(&MACHINES, &name)).await?;
-        for machine in machines.iter().filter(|machine| !machine.is_deleted()) {
-            cx.delete(machine).await?;
-        }
-        if let Some(machine) = machines.first() {
-            return Ok(Next::poll(
-                format_args!("Machine {} is being released", machine.name_any()),
-                Duration::from_secs(2),
-            ));
-        }
-        cx.status(|status| (status.replicas, status.ready_replicas) = (0, 0));
-        // An API server that loses its etcd first takes all its time of grace to stop.
-        for deployment in cx.children::<Deployment>().await? {
-            cx.delete(&deployment).await?;
-        }
-        if !observe::pods(cluster, cx).await?.is_empty() {
-            return Ok(Next::wait("its programs are stopping"));
-        }
-        let Some(namespace) = cx.child::<Namespace>(tenant::namespace(&name)).await? else {
-            return Ok(Next::Done);
-        };
-        cx.delete(&namespace).await.and(Ok(Next::wait("its namespace is being deleted")))
+        deletion::clean_up(cluster, cx).await
     }
-}
-
-/// Whether a cluster is being deleted together with its control plane, which an orphaned cluster is not.
-pub fn is_ending(cluster: &HostedCluster) -> bool {
-    cluster.is_deleted() && cluster.status.iter().any(|status| status.condition(DELETING).is_some())
 }
 
 /// New ones, or those of the backup. The record says that there are some before any data depends on them.

@@ -11,21 +11,12 @@ use windvane::{
 use windvane_stateful::pods::PodReading;
 
 use super::joining::absent_is_fine;
-use crate::tenant::PAGE;
+use crate::{teardown::Drain, tenant::PAGE};
 
 const AGAIN: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Manner {
-    /// Within the disruption budgets.
-    Evict,
-    /// When the whole cluster goes, no budget could ever be met.
-    Delete,
-}
-
-/// Returns once the node has no pods but those that belong to it. A node that is lost never says that one has
-/// ended, so there it is enough that each is deleted.
-pub async fn drain(client: Client, node: &str, manner: Manner, is_heard: bool) -> Result<()> {
+/// Returns once the node has no pods but those that belong to it.
+pub async fn drain(client: Client, node: &str, how: Drain) -> Result<()> {
     let cordon = Patch::Merge(json!({"spec": {"unschedulable": true}}));
     absent_is_fine(Api::<Node>::all(client.clone()).patch(node, &Default::default(), &cordon).await)?;
     let mut page = ListParams::default().fields(&format!("spec.nodeName={node}")).limit(PAGE);
@@ -35,15 +26,17 @@ pub async fn drain(client: Client, node: &str, manner: Manner, is_heard: bool) -
         for pod in listed.items {
             let is_fixed =
                 pod.owner_references().iter().any(|owner| ["DaemonSet", "Node"].contains(&&*owner.kind));
-            if is_fixed || pod.has_finished() || pod.is_deleted() && !is_heard {
+            if is_fixed || pod.has_finished() || pod.is_deleted() && how.is_node_lost {
                 continue;
             }
             let (namespace, name) = (pod.namespace().unwrap_or_default(), pod.name_any());
             let pods = Api::<Pod>::namespaced(client.clone(), &namespace);
-            let answer = match manner {
-                _ if pod.is_deleted() => Ok(()),
-                Manner::Evict => pods.evict(&name, &Default::default()).await.map(drop),
-                Manner::Delete => pods.delete(&name, &Default::default()).await.map(drop),
+            let answer = if pod.is_deleted() {
+                Ok(())
+            } else if how.respects_budgets {
+                pods.evict(&name, &Default::default()).await.map(drop)
+            } else {
+                pods.delete(&name, &Default::default()).await.map(drop)
             };
             match answer {
                 Err(kube::Error::Api(refusal)) if refusal.code != 404 => {

@@ -1,13 +1,13 @@
 //! One pass of a Machine: a host, a kubelet on it, and its node. And the same backwards.
 
+mod deletion;
 mod drain;
 mod joining;
 mod provider;
 mod record;
 
 use clap::Args;
-use drain::Manner;
-use hosted_cluster_api::{HostedCluster, Machine, MachinePhase, Reference, SshHost, Version};
+use hosted_cluster_api::{HostedCluster, Machine, MachinePhase, SshHost, Version};
 use joining::Joining;
 pub use joining::{JOINERS, absent_is_fine};
 pub use provider::{Join, Provider};
@@ -15,10 +15,9 @@ pub use record::state;
 use windvane::{
     Credentials,
     k8s_openapi::{api::core::v1::NodeCondition, apimachinery::pkg::apis::meta::v1::Time},
-    kube::{Api, Client, api::PropagationPolicy},
+    kube::Client,
     prelude::*,
     serde_json::json,
-    tracing,
 };
 
 use crate::{
@@ -29,8 +28,6 @@ use crate::{
 const SOON: Duration = Duration::from_secs(1);
 /// A kubelet asks for its next serving certificate months before it needs that.
 const NOW_AND_THEN: Duration = Duration::from_secs(300);
-/// How long a node that has fallen silent keeps its pods' budgets from being overruled.
-const SILENT_DRAIN: Duration = Duration::from_secs(60);
 
 #[derive(Args)]
 pub struct MachineFlags {
@@ -129,68 +126,7 @@ impl Reconciler for Machines {
     }
 
     async fn cleanup(&self, machine: &Machine, cx: &Context<Self>) -> Result<Next> {
-        if cx.deletion_policy() == Some(PropagationPolicy::Orphan) {
-            return Ok(Next::Done);
-        }
-        cx.status(|status| *status = state(machine));
-        let name = &machine.name_any();
-        let provider = provider::of(machine, cx)?;
-        let has_host = phase(cx) != MachinePhase::Pending || provider.find_own().await?;
-        let ControlPlane { is_serving, is_ending } = ControlPlane::of(machine, cx).await?;
-        let waited = |limit: Duration| {
-            let deleted = [machine.metadata.deletion_timestamp.as_ref()].into_iter().flatten();
-            deleted.map(|time| time.0 + limit).any(|end| end <= cx.now())
-        };
-        let cluster = &machine.spec.cluster_name;
-        let client = if has_host && is_serving {
-            match tenant::open(cx, cluster).await {
-                Err(_) if is_ending => None,
-                tenant => Some(tenant?.client()),
-            }
-        } else if has_host && !is_ending {
-            return Err(Error::waiting(format_args!("HostedCluster {cluster} does not serve")));
-        } else {
-            None
-        };
-
-        if let Some(client) = client.as_ref().filter(|_| phase(cx) != MachinePhase::Releasing) {
-            let drained = briefly(async {
-                let node = Api::<Node>::all(client.clone()).get_opt(name).await?;
-                let is_ready = node.as_ref().is_some_and(|node| trouble(node).is_none());
-                let changed = node.as_ref().and_then(|node| readiness(node)?.last_transition_time.clone());
-                let is_lost = !is_ready && changed.is_none_or(|since| since.0 + SILENT_DRAIN <= cx.now());
-                let drained = drain::drain(
-                    client.clone(),
-                    name,
-                    if is_ending { Manner::Delete } else { Manner::Evict },
-                    !is_lost,
-                )
-                .await;
-                if is_lost && waited(SILENT_DRAIN) { Ok(()) } else { drained }
-            });
-            let limit = machine
-                .spec
-                .worker
-                .node_drain_timeout_seconds
-                .map(|seconds| Duration::from_secs(seconds.into()));
-            // A tenant cannot keep its cluster from being deleted.
-            if !(limit.is_some_and(waited) || is_ending && waited(SILENT_DRAIN)) {
-                drained.await?;
-            }
-        }
-        if phase(cx) != MachinePhase::Releasing {
-            tracing::info!(has_host, is_serving, is_ending, "the machine gives up its host");
-            advance(machine, cx, MachinePhase::Releasing).await?;
-        }
-        provider.release().await?;
-        if let Some(client) = client.filter(|_| !is_ending) {
-            briefly(async {
-                joining(machine, client.clone(), cx).withdraw_token().await?;
-                absent_is_fine(Api::<Node>::all(client).delete(name, &Default::default()).await)
-            })
-            .await?;
-        }
-        Ok(Next::Done)
+        deletion::clean_up(machine, cx).await
     }
 }
 
@@ -222,40 +158,6 @@ impl Machines {
             settings: settings.to_string(),
         };
         Ok((join, endpoint))
-    }
-}
-
-/// The control plane that a deleted Machine has joined.
-struct ControlPlane {
-    is_serving: bool,
-    /// Whether the control plane is gone, or is being deleted.
-    is_ending: bool,
-}
-
-impl ControlPlane {
-    async fn of(machine: &Machine, cx: &Cx) -> Result<Self> {
-        const GONE: ControlPlane = ControlPlane { is_serving: false, is_ending: true };
-        let name = &machine.spec.cluster_name;
-        let own = cx.status(|status| status.cluster.clone());
-        let is_another = |identity: Option<Reference>| identity.is_some() && identity != own;
-        if let Some(cluster) = cx.get::<HostedCluster>(name).await? {
-            if is_another(cluster::identity(&cluster)) {
-                return Ok(GONE);
-            }
-            return Ok(Self {
-                is_serving: tenant::is_serving(&cluster),
-                is_ending: cluster::is_ending(&cluster),
-            });
-        }
-        // The control plane of an orphaned cluster still runs, and its nodes are drained as usual.
-        let namespace = cx.get::<Namespace>(tenant::namespace(name)).await?;
-        let orphan = namespace.filter(|namespace| !namespace.is_deleted());
-        match orphan.as_ref().and_then(cluster::identity_in) {
-            Some(identity) if Some(&identity) == own.as_ref() => {
-                Ok(Self { is_serving: true, is_ending: false })
-            }
-            _ => Ok(GONE),
-        }
     }
 }
 

@@ -9,7 +9,10 @@ use super::{
     record,
     shell::Shell,
 };
-use crate::{keys, machine};
+use crate::{
+    keys, machine,
+    teardown::{HostStep, ObservedHost, plan_host},
+};
 
 const BY_HOST: Index<Machine> = Index::new("host", |machine| Vec::from_iter(machine::state(machine).host));
 const CHECK_AGAIN: Duration = Duration::from_secs(60);
@@ -65,32 +68,39 @@ impl Reconciler for Hosts {
         }
     }
 
-    /// A host that does not answer is given up.
     async fn cleanup(&self, host: &SshHost, cx: &Context<Self>) -> Result<Next> {
         let mut state = HostState::load(host, cx).await?;
-        if cx.deletion_policy() == Some(PropagationPolicy::Orphan) {
+        let in_use = |why| Err(Error::waiting(why).with_reason("InUse"));
+        let mut was_visited = false;
+        loop {
             state.save().await?;
-            return Ok(Next::Done);
-        }
-        if state.holder != Holder::Present {
-            state.release()?;
-        }
-        state.save().await?;
-        let status = &state.record.status;
-        if status.machine.is_none() && (status.dirty || status.used_by.is_none()) {
-            match async { state.maintain(&Shell::open(host, cx).await?).await }.await {
-                Err(error) if error.is_outdated() => return Err(error),
-                Err(error) if state.record.status.dirty => cx.warning("NotCleaned", error),
-                _ => {}
+            let status = &state.record.status;
+            let observed = ObservedHost {
+                is_orphaned: cx.deletion_policy() == Some(PropagationPolicy::Orphan),
+                is_held: status.machine.is_some(),
+                is_machine_present: state.holder == Holder::Present,
+                is_dirty: status.dirty,
+                has_tenant: status.used_by.is_some(),
+                was_visited,
+            };
+            match plan_host(observed) {
+                HostStep::Keep => return Ok(Next::Done),
+                HostStep::WaitForMachine => return in_use("it stays until its Machine is deleted"),
+                HostStep::Release => state.release()?,
+                HostStep::Visit => {
+                    was_visited = true;
+                    match async { state.maintain(&Shell::open(host, cx).await?).await }.await {
+                        Err(error) if error.is_outdated() => return Err(error),
+                        Err(error) if state.record.status.dirty => cx.warning("NotCleaned", error),
+                        _ => {}
+                    }
+                }
+                HostStep::WaitForReinstall => {
+                    return in_use("it stays until `freshAfter` is its `status.lastUse`");
+                }
+                HostStep::DeleteRecord => return record::delete(host, cx).await.map(|()| Next::Done),
             }
         }
-        let obstacle = match &state.record.status {
-            status if status.machine.is_some() => "it stays until its Machine is deleted",
-            // Without its record, the host would count as fresh if it were added again.
-            status if status.used_by.is_some() => "it stays until `freshAfter` is its `status.lastUse`",
-            _ => return record::delete(host, cx).await.map(|()| Next::Done),
-        };
-        Err(Error::waiting(obstacle).with_reason("InUse"))
     }
 }
 

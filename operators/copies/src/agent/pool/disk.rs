@@ -10,6 +10,7 @@ use std::{
 use rustix::fs::{FallocateFlags, OFlags, StatVfsMountFlags, fallocate, statvfs};
 use windvane::{Error, Result};
 
+use super::decide::{Backing, Request, SMALLEST_POOL, file_length};
 use crate::{
     files,
     program::{command, run},
@@ -20,9 +21,6 @@ use crate::{
 const SUPERBLOCK: u64 = 0x10000;
 /// Partition tables, file systems, RAID and LVM all leave marks this near to a device's ends.
 const EDGE: u64 = 4 << 20;
-/// What is left to the file system that the file is in.
-const MARGIN: u64 = 32 << 20;
-const SMALLEST: u64 = 512 << 20;
 
 pub struct Disk {
     path: PathBuf,
@@ -49,7 +47,7 @@ impl Disk {
     }
 
     /// The UUID of this pool's file system, if that is what the disk holds.
-    fn filesystem(&self) -> Option<String> {
+    pub fn filesystem(&self) -> Option<String> {
         let mut block = [0; 4096];
         File::open(&self.path).ok()?.read_exact_at(&mut block, SUPERBLOCK).ok()?;
         let label = block[0x12b..].split(|byte| *byte == 0).next()?;
@@ -64,8 +62,10 @@ impl Disk {
         }
         let (device, mut edge) =
             (File::open(&self.path).map_err(|error| self.about(error))?, vec![0; EDGE as usize]);
-        if !device.metadata()?.file_type().is_block_device() || self.size()? < SMALLEST {
-            return Err(self.about(format_args!("it is no block device of at least {}", human(SMALLEST))));
+        if !device.metadata()?.file_type().is_block_device() || self.size()? < SMALLEST_POOL {
+            return Err(
+                self.about(format_args!("it is no block device of at least {}", human(SMALLEST_POOL)))
+            );
         }
         for start in [0, self.size()? - EDGE] {
             device.read_exact_at(&mut edge, start)?;
@@ -76,7 +76,7 @@ impl Disk {
         Ok(true)
     }
 
-    pub async fn format_if_blank(&self, bytes: u64, is_exact: bool) -> Result<()> {
+    pub async fn format_if_blank(&self, request: Request) -> Result<()> {
         if self.filesystem().is_some() {
             return Ok(());
         }
@@ -92,7 +92,7 @@ impl Disk {
         }
         let draft = self.path.with_extension("new");
         let file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-        if let Err(error) = reserve(&file, bytes, is_exact) {
+        if let Err(error) = reserve(&file, request) {
             fs::remove_file(&draft)?;
             return Err(error);
         }
@@ -100,10 +100,6 @@ impl Disk {
         file.sync_all()?;
         fs::rename(&draft, &self.path)?;
         Ok(files::sync(DISK)?)
-    }
-
-    pub async fn mount_if_ours(&self) -> Result<()> {
-        if self.filesystem().is_some() { self.mount(None).await.map(drop) } else { Ok(()) }
     }
 
     /// Returns the file system's UUID.
@@ -159,9 +155,9 @@ impl Disk {
         }
     }
 
-    pub async fn grow(&mut self, bytes: u64, is_exact: bool) -> Result<()> {
+    pub async fn grow(&mut self, request: Request) -> Result<()> {
         if !self.is_device {
-            reserve(&OpenOptions::new().write(true).open(&self.path)?, bytes, is_exact)?;
+            reserve(&OpenOptions::new().write(true).open(&self.path)?, request)?;
         }
         let size = self.size()?;
         if size != self.fitted {
@@ -173,6 +169,18 @@ impl Disk {
             self.fitted = size;
         }
         Ok(())
+    }
+
+    /// Says how much the pool has taken, if its file is on a file system that holds other data too.
+    pub fn sharing(&self) -> Result<Option<String>> {
+        if self.is_device {
+            return Ok(None);
+        }
+        let backing = backing(self.size()?)?;
+        let taken = human(backing.file);
+        Ok(backing
+            .is_shared()
+            .then(|| format!("the pool has taken {taken} of a file system that holds other data too")))
     }
 
     /// Leaves it blank.
@@ -203,20 +211,24 @@ impl Disk {
     }
 }
 
+/// The file system that has the pool's file, which has `file` bytes.
+fn backing(file: u64) -> Result<Backing> {
+    let stats = statvfs(DISK)?;
+    // In mountinfo, the fourth field is the folder of the file system that is mounted, and the fifth is where.
+    let mounts = fs::read_to_string("/proc/self/mountinfo")?;
+    let mut fields = mounts.lines().map(|line| Vec::from_iter(line.split(' ').skip(3).take(2)));
+    let is_whole = fields.rfind(|fields| fields.last() == Some(&DISK)).is_some_and(|fields| fields[0] == "/");
+    let used = (stats.f_blocks - stats.f_bfree) * stats.f_frsize;
+    Ok(Backing { used, free: stats.f_bavail * stats.f_frsize, file, is_folder: !is_whole })
+}
+
 /// Makes the file longer, with all its blocks set aside: btrfs does not survive a disk that fills beneath it.
-fn reserve(file: &File, bytes: u64, is_exact: bool) -> Result<()> {
-    let (length, disk) = (file.metadata()?.len(), statvfs(DISK)?);
-    let most = length + (disk.f_bavail * disk.f_frsize).saturating_sub(MARGIN);
-    if length < bytes && most < if is_exact { bytes } else { SMALLEST } {
-        return Err(Error::failed(format_args!(
-            "its disk has room for {}, and not for {}",
-            human(most),
-            human(bytes)
-        )));
-    }
-    let wanted = bytes.min(most) >> 20 << 20;
-    if wanted >= length + MARGIN {
-        let reserved = fallocate(file, FallocateFlags::empty(), length, wanted - length);
+fn reserve(file: &File, request: Request) -> Result<()> {
+    let backing = backing(file.metadata()?.len())?;
+    let length = file_length(backing, request).map_err(Error::failed)?;
+    if length > backing.file {
+        eprintln!("growing the pool's file to {length} bytes: {request:?}, {backing:?}");
+        let reserved = fallocate(file, FallocateFlags::empty(), backing.file, length - backing.file);
         reserved.map_err(|error| Error::from(error).context("its disk cannot set space aside for a file"))?;
         file.sync_all()?;
     }

@@ -1,19 +1,22 @@
 //! The one privileged agent: it mounts a pool for its node, and does all that is done to it.
 
+mod decide;
 mod disk;
+mod quotas;
 mod records;
 mod shelves;
 mod tenant;
 mod transfer;
 
-use std::{fs, path::PathBuf, sync::Arc};
+use std::{convert::Infallible, fs, path::PathBuf, sync::Arc, time::Duration};
 
 use disk::Disk;
+use quotas::Quotas;
 use records::Records;
 use shelves::Shelves;
 use tokio::sync::Mutex;
 use transfer::Transfers;
-use windvane::Result;
+use windvane::{Error, Result};
 use windvane_stateful::agent::{Answer, Request, answer, body, serve, serve_streams};
 
 use super::{identity, lock, termination};
@@ -23,6 +26,8 @@ use crate::protocol::{
 };
 
 const MAX_ORDER: usize = 1 << 16;
+/// Several writers together, or a new nested subvolume, can pass their limits for about this long.
+const QUOTA_CHECK: Duration = Duration::from_millis(200);
 
 struct Pool {
     disk: Disk,
@@ -30,7 +35,12 @@ struct Pool {
     records: Records,
     transfers: Transfers,
     /// The file system, once this process has made it ready.
-    open: Option<String>,
+    open: Option<OpenFilesystem>,
+}
+
+struct OpenFilesystem {
+    uuid: String,
+    quotas: Quotas,
 }
 
 pub async fn run(name: String, device: Option<PathBuf>) -> Result<()> {
@@ -51,15 +61,30 @@ pub async fn run(name: String, device: Option<PathBuf>) -> Result<()> {
         open: None,
     }));
     // Copies come back after a reboot even while the operator is down.
-    if let Err(error) = pool.lock().await.disk.mount_if_ours().await {
+    if let Err(error) = pool.lock().await.open_if_ours().await {
         eprintln!("{error}");
     }
     let ordered = pool.clone();
     tokio::select! {
         result = serve(PORT, identity, move |request| obey(ordered.clone(), request)) => result.map(drop),
         result = serve_streams(SENDING_PORT, identity, move |stream| transfer::send(shelves.clone(), stream)) => result.map(drop),
+        never = keep_quotas(&pool) => match never {},
         // Running copies keep their own mounts. Once they are gone too, a drained node lets go of the disk.
         () = terminated => pool.lock().await.disk.unmount().await,
+    }
+}
+
+async fn keep_quotas(pool: &Mutex<Pool>) -> Infallible {
+    let mut last_error = String::new();
+    loop {
+        tokio::time::sleep(QUOTA_CHECK).await;
+        if let Some(open) = &mut pool.lock().await.open
+            && let Err(error) = open.quotas.check().await
+            && error.to_string() != last_error
+        {
+            last_error = error.to_string();
+            eprintln!("cannot update the quotas: {error}");
+        }
     }
 }
 
@@ -102,25 +127,50 @@ async fn obey(pool: Arc<Mutex<Pool>>, request: Request) -> Answer {
 
 impl Pool {
     async fn upkeep(&mut self, upkeep: Upkeep) -> Result<PoolState> {
+        let Upkeep { bytes, is_exact, is_default, .. } = upkeep;
+        let request = decide::Request { bytes, is_default, is_exact };
         if upkeep.filesystem.is_none() {
-            self.disk.format_if_blank(upkeep.bytes, upkeep.is_exact).await?;
+            self.disk.format_if_blank(request).await?;
         }
         let filesystem = self.open(upkeep.filesystem.as_deref()).await?;
-        let shortfall =
-            self.disk.grow(upkeep.bytes, upkeep.is_exact).await.err().map(|error| error.to_string());
+        let shortfall = self.disk.grow(request).await.err().map(|error| error.to_string());
         self.shelves.sweep().await?;
         let (capacity, free) = self.shelves.space()?;
         let (holdings, replicas) = (self.holdings()?, self.shelves.list(Shelf::Replicas)?);
-        Ok(PoolState { filesystem, capacity, free, holdings, replicas, shortfall })
+        Ok(PoolState {
+            filesystem,
+            capacity,
+            free,
+            holdings,
+            replicas,
+            shortfall,
+            sharing: self.disk.sharing()?,
+        })
     }
 
     async fn open(&mut self, expected: Option<&str>) -> Result<String> {
         let filesystem = self.disk.mount(expected).await?;
-        if self.open.as_ref() != Some(&filesystem) {
+        if self.open.as_ref().is_none_or(|open| open.uuid != filesystem) {
             self.records.create_folder()?;
             self.shelves.furnish(&filesystem).await?;
+            let quotas = Quotas::new(self.shelves.clone(), self.records.clone(), &filesystem)?;
+            self.open = Some(OpenFilesystem { uuid: filesystem.clone(), quotas });
         }
-        Ok(self.open.insert(filesystem).clone())
+        Ok(filesystem)
+    }
+
+    async fn open_if_ours(&mut self) -> Result<()> {
+        if self.disk.filesystem().is_some() {
+            self.open(None).await?;
+        }
+        Ok(())
+    }
+
+    fn quotas(&mut self) -> Result<&mut Quotas> {
+        self.open
+            .as_mut()
+            .map(|open| &mut open.quotas)
+            .ok_or_else(|| Error::failed("the pool is not mounted"))
     }
 
     fn holdings(&self) -> Result<usize> {
@@ -171,11 +221,12 @@ impl Pool {
                 if !self.shelves.place(&volume, from, epoch, limit, owner).await? {
                     return Ok(Reply::Later("the copy's engine has not stopped yet".into()));
                 }
+                self.quotas()?.placed(&volume).await?;
                 if self.shelves.awaits_room().await? {
                     return Ok(Reply::Later("it is full, and space is being freed".into()));
                 }
             }
-            Task::Snapshot { volume, name } => self.shelves.snapshot(&volume, &name).await?,
+            Task::Snapshot { volume, name } => self.quotas()?.snapshot(&volume, &name).await?,
             Task::Fetch { image, from } => return self.transfers.fetch(&self.shelves, &image, from).await,
             Task::Remove { shelf, name } => self.shelves.remove(shelf, &name).await?,
             Task::Check { shelf, name } => {

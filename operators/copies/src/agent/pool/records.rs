@@ -22,6 +22,7 @@ const ATTRIBUTE: &str = "user.windvane.record";
 /// Btrfs limits an attribute to the size of one tree node.
 const MAX_RECORD: usize = 16 << 10;
 
+#[derive(Clone)]
 pub struct Records {
     folder: PathBuf,
 }

@@ -34,6 +34,10 @@ impl Shelves {
         Self(mount_point.to_owned())
     }
 
+    pub fn root(&self) -> &Path {
+        &self.0
+    }
+
     /// Makes the pool ready for this agent.
     pub async fn furnish(&self, filesystem: &str) -> Result<()> {
         for folder in Shelf::ALL.map(Shelf::folder).into_iter().chain([INCOMING, LOOSE]) {
@@ -51,12 +55,27 @@ impl Shelves {
             // A full pool must open all the same, or nothing could be deleted from it.
             let renewed = fs::copy(std::env::current_exe()?, &draft).and_then(|_| files::sync(&draft));
             match renewed {
-                Ok(()) => fs::rename(&draft, &program)?,
+                Ok(()) => {
+                    // Each copy takes the new agent when its container next starts.
+                    for volume in self.list(Shelf::Volumes)? {
+                        if let Err(error) = self.install_agent(&draft, &volume) {
+                            eprintln!("volume {volume} keeps its agent: {error}");
+                        }
+                    }
+                    fs::rename(&draft, &program)?;
+                }
                 Err(error) if !program.exists() => return Err(error.into()),
                 Err(_) => fs::remove_file(&draft)?,
             }
         }
         Ok(())
+    }
+
+    fn install_agent(&self, agent: &Path, volume: &str) -> Result<()> {
+        let draft = self.loose()?;
+        files::reflink(agent, &draft)?;
+        files::sync(&draft)?;
+        Ok(fs::rename(draft, self.path(Shelf::Volumes, volume)?.join(PROGRAM))?)
     }
 
     /// What one user has made of a volume must not stop the pool.
@@ -128,10 +147,8 @@ impl Shelves {
                 self.draft(&draft, from, epoch).await?;
                 fit(&draft, limit, owner).await?;
                 if current.is_none() {
-                    let program = self.loose()?;
                     fs::create_dir_all(&volume)?;
-                    files::reflink(&self.0.join(PROGRAM), &program)?;
-                    fs::rename(program, volume.join(PROGRAM))?;
+                    self.install_agent(&self.0.join(PROGRAM), name)?;
                 }
                 let flags = if current.is_some() { RenameFlags::EXCHANGE } else { RenameFlags::NOREPLACE };
                 renameat_with(CWD, &draft, CWD, &live, flags)?;
@@ -146,6 +163,8 @@ impl Shelves {
         match from {
             Some((shelf, name)) => {
                 run(btrfs(["subvolume", "snapshot"]).arg(self.path(shelf, &name)?).arg(draft)).await?;
+                // A snapshot inherits the limit on exclusive bytes that its source had.
+                run(btrfs(["qgroup", "limit", "-e", "none"]).arg(draft)).await?;
                 fs::remove_file(draft.join(EPOCH))?;
             }
             None => {
@@ -194,8 +213,8 @@ impl Shelves {
         Ok(!deleted.is_empty())
     }
 
-    /// Wakes the kernel's cleaner, which would otherwise come within half a minute.
-    fn clean(&self) -> impl Future<Output = Result<()>> + use<> {
+    /// Commits, and wakes the kernel's cleaner, which would otherwise come within half a minute.
+    pub fn clean(&self) -> impl Future<Output = Result<()>> + use<> {
         let root = self.0.clone();
         async move { run(btrfs(["filesystem", "sync"]).arg(root)).await }
     }

@@ -4,21 +4,20 @@
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bson::{Binary, Document, doc, spec::BinarySubtype};
 use ring::{digest, hmac, pbkdf2};
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::UnixStream,
-};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use windvane::{Error, Result};
+
+use crate::engine::Stream;
 
 const OP_MSG: u32 = 2013;
 /// Its length, its number, the number that it answers, its code, its flags, and the kind of its one section.
 const HEADER: usize = 21;
 
-pub struct Session(UnixStream);
+pub struct Session(Box<dyn Stream>);
 
 impl Session {
-    pub async fn open(socket: &str) -> Result<Self> {
-        Ok(Self(UnixStream::connect(socket).await?))
+    pub fn new(stream: Box<dyn Stream>) -> Self {
+        Self(stream)
     }
 
     pub async fn run(&mut self, database: &str, mut command: Document) -> Result<Document> {
@@ -26,6 +25,7 @@ impl Session {
         let body = command.to_vec()?;
         let header = [u32::try_from(HEADER + body.len())?, 1, 0, OP_MSG, 0].map(u32::to_le_bytes);
         self.0.write_all(&[header.as_flattened(), &[0], &body].concat()).await?;
+        self.0.flush().await?;
 
         let mut message = vec![0; (self.0.read_u32_le().await? as usize).max(HEADER) - 4];
         self.0.read_exact(&mut message).await?;
