@@ -95,7 +95,7 @@ pub async fn run(duty: Duty) -> Result<()> {
         result = work => result,
         result = serve(PORT, identity, move |request| ordered.clone().obey(request)) => result,
         result = serve_plain(PROBE_PORT, move |_| std::future::ready(probed.probe())) => result,
-        result = loopback::serve(engine, url) => result,
+        result = loopback::serve(engine, public.login.clone(), url) => result,
         () = terminated => {
             copy.release();
             // A halted engine is dead already.

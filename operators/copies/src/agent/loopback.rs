@@ -9,11 +9,11 @@ use tokio::{
 };
 use windvane::{Result, serde_json};
 
-use crate::engine::Engine;
+use crate::engine::{Engine, Login};
 
 /// Tells clients the copy's [`Entrance`], and relays their connections to the engine. From any other address, the engine
 /// requires TLS.
-pub async fn serve(engine: &'static dyn Engine, url: String) -> Result<Infallible> {
+pub async fn serve(engine: &'static dyn Engine, admin: Login, url: String) -> Result<Infallible> {
     let port = engine.facts().plain_port;
     let line = serde_json::to_string(&Entrance { port, url })? + "\n";
     let askers = TcpListener::bind((Ipv4Addr::LOCALHOST, tunnel::PORT)).await?;
@@ -24,14 +24,14 @@ pub async fn serve(engine: &'static dyn Engine, url: String) -> Result<Infallibl
                 let _ = asker.write_all(line.as_bytes()).await;
             },
             client = clients.accept() => if let Ok((client, _)) = client {
-                tokio::spawn(relay(client, engine));
+                tokio::spawn(relay(client, engine, admin.clone()));
             },
         }
     }
 }
 
-async fn relay(mut client: TcpStream, engine: &'static dyn Engine) -> Result<()> {
+async fn relay(mut client: TcpStream, engine: &'static dyn Engine, admin: Login) -> Result<()> {
     client.set_nodelay(true)?;
-    copy_bidirectional(&mut client, &mut engine.connect().await?).await?;
+    copy_bidirectional(&mut client, &mut engine.connect(&admin).await?).await?;
     Ok(())
 }

@@ -9,6 +9,7 @@ use windvane_stateful::{
     agent::{Caller, Flags},
     certificates::{Identity, Subject},
     pods::PodReading,
+    replacement,
 };
 
 use super::{
@@ -80,6 +81,11 @@ impl Actor<'_> {
 
         let (volume, (login, identity)) = (Volume::new(container, id, link, limit)?, self.keys().await?);
         let objects = Objects::new(container, contents, &volume, &login, &identity);
+        let is_replaced =
+            |pod: &&Pod| pod.name_any() != objects.pod_name() && pod.is_running() && !pod.is_deleted();
+        if let Some(old) = pods.iter().find(is_replaced) {
+            replacement::check(cx, old, objects.pod(flags, &settings)?).await?;
+        }
         let door = cx.child::<Service>(objects::name(container, "")).await?.and_then(|service| service.spec);
         let selects = door.is_some_and(|spec| spec.selector.is_some())
             || pods.iter().any(|pod| pod.address().is_some());

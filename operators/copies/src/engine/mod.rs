@@ -63,7 +63,7 @@ pub trait Engine: Sync {
     async fn answers(&self) -> bool;
 
     /// Connects to the public server, for a client that has come to [`Facts::plain_port`] without TLS.
-    async fn connect(&self) -> Result<Box<dyn Stream>>;
+    async fn connect(&self, admin: &Login) -> Result<Box<dyn Stream>>;
 
     /// Makes the admin's login work, where [`server`](Self::server) has not.
     async fn admit(&self, login: &Login) -> Result<()>;

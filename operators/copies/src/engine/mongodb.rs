@@ -107,12 +107,8 @@ impl Engine for Mongodb {
         async { session().await?.run("admin", doc! {"ping": 1}).await }.await.is_ok()
     }
 
-    async fn connect(&self) -> Result<Box<dyn Stream>> {
-        let keys = Identity::from_folder(KEYS, "")?;
-        let tls = TlsConnector::from(Arc::new(keys.anonymous_client()?));
-        Ok(Box::new(
-            tls.connect(ServerName::try_from("localhost")?, UnixStream::connect(SOCKET).await?).await?,
-        ))
+    async fn connect(&self, _: &Login) -> Result<Box<dyn Stream>> {
+        connect_with_tls().await
     }
 
     async fn admit(&self, Login { name, password }: &Login) -> Result<()> {
@@ -163,10 +159,16 @@ impl Engine for Mongodb {
     }
 }
 
+async fn connect_with_tls() -> Result<Box<dyn Stream>> {
+    let tls = TlsConnector::from(Arc::new(Identity::from_folder(KEYS, "")?.anonymous_client()?));
+    let socket = UnixStream::connect(SOCKET).await?;
+    Ok(Box::new(tls.connect(ServerName::try_from("localhost")?, socket).await?))
+}
+
 /// A public server has a certificate, and requires TLS on its Unix socket too.
 async fn session() -> Result<Session> {
     if Path::new(CERTIFICATE).try_exists()? {
-        return Ok(Session::new(Mongodb.connect().await?));
+        return Ok(Session::new(connect_with_tls().await?));
     }
     Ok(Session::new(Box::new(UnixStream::connect(SOCKET).await?)))
 }

@@ -122,7 +122,12 @@ impl Engine for Mysql {
         async { UnixStream::connect(SOCKET).await?.read_u8().await }.await.is_ok()
     }
 
-    async fn connect(&self) -> Result<Box<dyn Stream>> {
+    /// On its socket the server asks for an account's first password in clear text, which a client without TLS never
+    /// sends. Later logins use a challenge, until the next `FLUSH PRIVILEGES`. So the admin logs in here first.
+    async fn connect(&self, admin: &Login) -> Result<Box<dyn Stream>> {
+        let mut login = client("mysql");
+        login.args([&format!("--user={}", admin.name), "--execute=do 0"]).env("MYSQL_PWD", &admin.password);
+        let _ = run(&mut login).await;
         Ok(Box::new(UnixStream::connect(SOCKET).await?))
     }
 

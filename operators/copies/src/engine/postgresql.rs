@@ -119,7 +119,7 @@ impl Engine for Postgresql {
     }
 
     /// Its Unix socket asks for no password.
-    async fn connect(&self) -> Result<Box<dyn Stream>> {
+    async fn connect(&self, _: &Login) -> Result<Box<dyn Stream>> {
         let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, self.facts().port)).await?;
         stream.set_nodelay(true)?;
         Ok(Box::new(stream))

@@ -104,7 +104,7 @@ impl Engine for Valkey {
         session(|connection| Ok(cmd("DBSIZE").exec(connection)?)).await.is_ok()
     }
 
-    async fn connect(&self) -> Result<Box<dyn Stream>> {
+    async fn connect(&self, _: &Login) -> Result<Box<dyn Stream>> {
         Ok(Box::new(UnixStream::connect(SOCKET).await?))
     }
 

@@ -134,7 +134,13 @@ async fn takes_settings_and_credentials(rig: &Rig, client: &Client<'_>) {
         Engine::Mongodb => ("slowms", "db.getProfilingStatus().slowms"),
         Engine::Valkey => ("maxclients", "CONFIG GET maxclients"),
     };
-    rig.patch::<DataContainer>("loaded", json!({"spec": {"settings": {setting: "xyz"}}})).await;
+    let resources = json!({"requests": {"memory": "2Gi"}, "limits": {"memory": "1Gi"}});
+    rig.patch::<DataContainer>("loaded", json!({"spec": {"resources": resources}})).await;
+    rig.says::<DataContainer>("loaded", "the API server would refuse").await;
+    assert_eq!(client.notes("loaded").await, "a b c");
+
+    let spec = json!({"resources": null, "settings": {setting: "xyz"}});
+    rig.patch::<DataContainer>("loaded", json!({"spec": spec})).await;
     let message = rig.condition::<DataContainer>("loaded", "Reconciling", "EngineFailed").await;
     assert!(message.contains("xyz") || message.contains(setting), "{message}");
 

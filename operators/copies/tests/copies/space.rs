@@ -102,9 +102,15 @@ async fn a_pool_leaves_most_of_a_disk_that_it_shares_and_does_not_creep() {
     assert_eq!(taken().await.unwrap(), at_first);
 
     rig.patch::<DataPool>("default", json!({"spec": {"size": "3800Mi"}})).await;
-    assert!(rig.condition::<DataPool>("default", "VolumesSized", "SizeRefused").await.contains("fifth"));
+    let is_refused = |pool: &DataPool| {
+        pool.reported()
+            .unwrap()
+            .condition("VolumesSized")
+            .is_some_and(|sized| sized.message.contains("fifth"))
+    };
+    rig.until("default", is_refused).await;
     assert_eq!(taken().await.unwrap(), at_first);
-    rig.patch::<DataPool>("default", json!({"spec": {"size": "3Gi"}})).await;
-    rig.eventually("the pool to grow", async || taken().await.unwrap() >= 3072).await;
+    rig.patch::<DataPool>("default", json!({"spec": {"size": "2800Mi"}})).await;
+    rig.eventually("the pool to grow", async || taken().await.unwrap() >= 2800).await;
     rig.remove::<DataPool>("default").await;
 }

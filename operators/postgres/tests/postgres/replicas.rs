@@ -42,7 +42,7 @@ async fn assert_keeps_its_data_until_copied(rig: &Rig, primary: &str, replica: &
         .expect("the old data is gone before the copy is complete");
     rig.shell(primary, "rm -f $PGDATA/unreadable").await.unwrap();
     rig.whole("shop").await;
-    assert_eq!(rig.shell(replica, "ls $PGDATA/..; ls $PGDATA | grep marker; true").await.unwrap(), "data");
+    assert_eq!(rig.shell(replica, "ls $PGDATA/..; ls $PGDATA | grep marker || :").await.unwrap(), "data");
     assert_eq!(rig.local_sql(replica, "select count(*) from t").await.unwrap(), "8");
 }
 
@@ -50,7 +50,7 @@ async fn assert_keeps_its_data_until_copied(rig: &Rig, primary: &str, replica: &
 #[ignore = "takes minutes"]
 async fn old_data_is_kept_until_the_new_copy_is_complete() {
     let Some(rig) = Rig::new().await else { return };
-    let parameters = json!({"max_slot_wal_keep_size": "16MB", "wal_keep_size": "0"});
+    let parameters = json!({"max_slot_wal_keep_size": "64MB", "wal_keep_size": "0"});
     rig.create("shop", json!({"postgresql": {"version": "18", "parameters": parameters}})).await;
     rig.whole("shop").await;
     rig.sql("shop", "create table t (n int)").await;
