@@ -116,7 +116,7 @@ async fn backups_expire_a_failing_archive_shows_and_a_deleted_cluster_returns_ac
         it.status.as_ref().unwrap().condition("Archiving").unwrap().reason == "WalFailing"
     };
     rig.watch("shop", fails).await;
-    assert!(rig.finding("shop", "Archiving", "WalFailing").await.contains("403 Forbidden"));
+    assert!(rig.finding("shop", "Archiving", "WalFailing").await.contains("Check your key"));
     rig.sql("shop", "insert into t values (2); select pg_switch_wal()").await;
     rig.annotate(SWITCHOVER_ANNOTATION, "now").await;
     rig.watch("shop", async |it| {
