@@ -212,8 +212,11 @@ pub fn last_seen(wish: &Wish, view: &View, step: &Step) -> Option<Lsn> {
     if let Step::Record(next, Change::Promoted(_)) = step {
         return Some(next.fork);
     }
-    let scene = Scene { wish, view, ledger: view.ledger.as_ref().filter(|_| view.places.len() > 1)? };
+    let scene = Scene { wish, view, ledger: view.ledger.as_ref()? };
     let Some(position) = scene.leader().and_then(|leader| leader.position) else { return view.last_seen };
+    if view.places.len() == 1 {
+        return None;
+    }
     let stride = match wish.durability {
         _ if scene.in_step().len() + 1 < view.places.len() => 0,
         Durability::Asynchronous { max_lag } => max_lag / 8,

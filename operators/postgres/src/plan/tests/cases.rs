@@ -56,6 +56,15 @@ fn a_replica_that_has_missed_commits_is_not_promoted() {
 }
 
 #[test]
+fn the_primarys_position_is_remembered_while_its_pod_and_its_pvc_are_gone() {
+    let mut world = whole(2, ASYNCHRONOUS);
+    world.happen(Event::Abandon(0));
+    world.happen(Event::Pass);
+    assert_eq!(settle(&mut world), Step::Done);
+    assert_eq!(world.primary(), 1);
+}
+
+#[test]
 fn of_three_both_replicas_must_answer_unless_one_has_been_let_go() {
     let mut world = whole(3, SYNCHRONOUS);
     [Event::Crash(0), Event::Crash(1)].into_iter().for_each(|event| world.happen(event));

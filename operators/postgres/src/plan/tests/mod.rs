@@ -128,6 +128,7 @@ fn no_history_loses_a_commit_or_has_two_primaries_and_a_mended_cluster_becomes_w
             end == Step::Done || world.has_lost_a_volume && matches!(end, Step::Stuck(_) | Step::Wait(_)),
             "{end:?}"
         );
+        prop_assert!(end != Step::Stuck(super::Impasse::LagUnknown) || world.has_lost_the_record);
         reached.borrow_mut().append(&mut world.reached);
         Ok(())
     });

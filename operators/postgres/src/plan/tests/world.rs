@@ -72,7 +72,7 @@ pub struct World {
     ever_acknowledged: BTreeSet<u32>,
     /// Those of them that no failover has reported as lost.
     acknowledged: BTreeSet<u32>,
-    has_lost_the_record: bool,
+    pub has_lost_the_record: bool,
     has_been_forced: bool,
     pub has_lost_a_volume: bool,
     pub promotions: u32,
