@@ -20,7 +20,13 @@ const FORGET_AFTER: Duration = Duration::from_secs(3600);
 
 /// The latest primary of each shard, by the cluster's UID. It serves only events and the log, so a restart may lose it.
 #[derive(Default)]
-pub struct Primaries(Mutex<HashMap<String, (Timestamp, BTreeMap<Shard, Primary>)>>);
+pub struct Primaries(Mutex<HashMap<String, Cluster>>);
+
+#[derive(Default)]
+struct Cluster {
+    seen_at: Timestamp,
+    primaries: BTreeMap<Shard, Primary>,
+}
 
 /// A primary, as it was when it last served.
 #[derive(Clone)]
@@ -71,10 +77,10 @@ impl Primaries {
     /// Remembers the current primaries, and returns the changes since the last call.
     pub fn update(&self, uid: &str, held: &Holdings, view: &View, now: Timestamp) -> Vec<Change> {
         let mut clusters = self.0.lock();
-        clusters.retain(|_, (seen_at, _)| {
-            now.duration_since(*seen_at) < FORGET_AFTER.try_into().unwrap_or_default()
+        clusters.retain(|_, cluster| {
+            now.duration_since(cluster.seen_at) < FORGET_AFTER.try_into().unwrap_or_default()
         });
-        let (seen_at, primaries) = clusters.entry(uid.to_owned()).or_default();
+        let Cluster { seen_at, primaries } = clusters.entry(uid.to_owned()).or_default();
         *seen_at = now;
         let mut changes = Vec::new();
         for seat in view.shards().into_iter().filter_map(|shard| view.head(shard)) {
@@ -100,7 +106,8 @@ impl Primaries {
     /// Notes that the operator is making `seat` its shard's primary.
     pub fn expect(&self, uid: &str, seat: Seat) {
         let mut clusters = self.0.lock();
-        if let Some(primary) = clusters.get_mut(uid).and_then(|(_, primaries)| primaries.get_mut(&seat.shard))
+        if let Some(primary) =
+            clusters.get_mut(uid).and_then(|cluster| cluster.primaries.get_mut(&seat.shard))
         {
             primary.successor = Some(seat);
         }
@@ -109,7 +116,7 @@ impl Primaries {
     /// What has happened to the primary that was at `seat`, and whose node no longer answers.
     pub fn cause_of_loss(&self, uid: &str, seat: Seat, held: &Holdings, view: &View) -> Cause {
         let clusters = self.0.lock();
-        let last = clusters.get(uid).and_then(|(_, primaries)| primaries.get(&seat.shard));
+        let last = clusters.get(uid).and_then(|cluster| cluster.primaries.get(&seat.shard));
         match cause(seat, last.filter(|primary| primary.seat == seat), held, view) {
             Cause::SteppedDown => Cause::Empty,
             cause => cause,

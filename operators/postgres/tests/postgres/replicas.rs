@@ -32,15 +32,16 @@ async fn a_replica_with_wal_left_to_replay_is_not_copied_again() {
     assert_eq!(rig.local_sql("shop-1", "select count(*) from t").await.unwrap(), "1000");
 }
 
-/// `pg_basebackup` and `pg_rewind` both fail on a file that they cannot read.
-const BREAK_COPIES: &str = "echo >$PGDATA/unreadable; chmod 0 $PGDATA/unreadable";
+/// `pg_basebackup` and `pg_rewind` both fail on a directory that the primary cannot list. `pg_rewind` fails before it
+/// has changed anything, as it does when WAL is missing.
+const BREAK_COPIES: &str = "mkdir -m 0 $PGDATA/unreadable";
 
 async fn assert_keeps_its_data_until_copied(rig: &Rig, primary: &str, replica: &str) {
     rig.watch("shop", async |shop| message(shop).contains("pg_basebackup")).await;
     rig.shell(replica, "test -e $PGDATA/marker")
         .await
         .expect("the old data is gone before the copy is complete");
-    rig.shell(primary, "rm -f $PGDATA/unreadable").await.unwrap();
+    rig.shell(primary, "rmdir $PGDATA/unreadable").await.unwrap();
     rig.whole("shop").await;
     assert_eq!(rig.shell(replica, "ls $PGDATA/..; ls $PGDATA | grep marker || :").await.unwrap(), "data");
     assert_eq!(rig.local_sql(replica, "select count(*) from t").await.unwrap(), "8");

@@ -70,7 +70,7 @@ async fn run(spec: Value, loss_window: Option<Duration>) {
     let read_keys = async || {
         let door = door.clone();
         let read = async move { query(&door.connect().await?, "select key from soak").await };
-        Ok(inside.spawn(read).await?.map(FromIterator::from_iter)?)
+        inside.spawn(read).await?.map(FromIterator::from_iter)
     };
     soak::run::<Postgresql>(lab, operator, &database, read_keys).await;
 }
