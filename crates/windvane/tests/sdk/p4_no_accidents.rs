@@ -428,3 +428,20 @@ async fn a_child_that_the_collector_took_is_not_made_again_for_a_parent_that_onl
     operator.has_passed::<Widget>("w", passes + 1).await;
     assert!(!operator.writes().iter().any(|write| write.path.ends_with("maplate")));
 }
+
+#[tokio::test]
+async fn a_dry_run_reports_a_refusal_and_changes_nothing() {
+    let (cluster, _operator) = start(script!(Maps, |_, cx| {
+        cx.apply(config_map("taken", "old")).await?;
+        cx.dry_run(config_map("taken", "new")).await?;
+        cx.dry_run(config_map("free", "new")).await?;
+        // The name is taken too, which must not hide the invalid key.
+        cx.dry_run(build::config_map("taken", [("not a key", "")])).await?;
+        Ok(Next::Done)
+    }))
+    .await;
+    let message = cluster.condition::<Widget>("w", "Stalled", "Rejected").await;
+    assert!(message.contains("the API server would refuse") && message.contains("not a key"), "{message}");
+    assert_eq!(names(&cluster).await, ["taken"]);
+    assert_eq!(value(&cluster.exists::<ConfigMap>("taken").await), "old");
+}
