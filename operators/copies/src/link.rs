@@ -101,6 +101,11 @@ impl Link {
         self.status().hostname.ok_or_else(|| unready(&self.pool))
     }
 
+    /// Whether the pool has last seen this volume at its quota.
+    pub fn is_full(&self, volume: &str) -> bool {
+        self.status().full_volumes.iter().flatten().any(|full| full == volume)
+    }
+
     /// A user's settings, for a pod that must get onto the pool's node.
     pub fn admit(&self, settings: Option<&PodSettings>) -> PodSettings {
         let mut settings = settings.cloned().unwrap_or_default();

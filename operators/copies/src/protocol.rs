@@ -105,6 +105,9 @@ pub struct PoolState {
     pub shortfall: Option<String>,
     /// Says how much it has taken of a file system that holds other data too.
     pub sharing: Option<String>,
+    /// The volumes that have reached a quota.
+    #[serde(default)]
+    pub full_volumes: Vec<String>,
 }
 
 impl PoolState {

@@ -15,7 +15,7 @@ use windvane::{
 };
 
 /// Waiting would not end these.
-const DEAD_ENDS: [&str; 2] = ["InputMissing", "EngineFailed"];
+const DEAD_ENDS: [&str; 3] = ["InputMissing", "EngineFailed", "QuotaExceeded"];
 /// With no terminal, what is waited for is said once it has taken this long.
 const QUIET: Duration = Duration::from_secs(5);
 

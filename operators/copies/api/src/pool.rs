@@ -82,6 +82,8 @@ pub struct DataPoolStatus {
     pub capacity: Option<String>,
     /// What is left of that, rounded down to two digits.
     pub free: Option<String>,
+    /// The IDs of the copies and builds that have reached a quota, and so refuse writes.
+    pub full_volumes: Option<Vec<String>>,
     /// The subvolumes that no object refers to, at most 100 of them. The operator keeps them.
     pub unreferenced: Option<Vec<UnreferencedSubvolume>>,
 }

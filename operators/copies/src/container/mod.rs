@@ -68,6 +68,14 @@ impl Reconciler for Containers {
                 (Step::Rest, Some(act::Running { engine: EngineState::Failed(why), .. })) => {
                     return Err(Error::poll(why, Duration::from_secs(5)).with_reason("EngineFailed"));
                 }
+                (Step::Rest, _) if link.is_full(id) => {
+                    let message = format!(
+                        "the copy refuses writes, because it has reached its `size` or its share of DataPool {}: \
+                         reset the copy, or raise the `size` of the copy or of the pool",
+                        home.name
+                    );
+                    return Err(Error::stuck(message, Duration::from_secs(30)).with_reason("QuotaExceeded"));
+                }
                 (Step::Rest, _) => return Ok(Next::Done),
                 (Step::Start | Step::Save(..), _) => {
                     running = Some(actor.start().await?);

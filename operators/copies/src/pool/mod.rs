@@ -192,6 +192,7 @@ impl Agent {
             (status.filesystem, status.agent) =
                 (Some(state.filesystem.clone()), Some(self.address.to_string()));
             (status.capacity, status.free) = (Some(human(state.capacity)), Some(human(state.free)));
+            status.full_volumes = Some(state.full_volumes.clone()).filter(|volumes| !volumes.is_empty());
         });
         match PoolState::is_nearly_full(state.capacity, state.free) {
             true => cx.condition(

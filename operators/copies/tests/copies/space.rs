@@ -59,6 +59,7 @@ async fn no_build_no_copy_and_no_nested_subvolume_fills_the_pool() {
         rig.assert_stopped_by_quota(&greedy).await;
         rig.save("greedy", save).await;
     }
+    rig.condition::<DataContainer>("greedy", "Reconciling", "QuotaExceeded").await;
     rig.fill(&rig.pod_of("modest").await, 40).await.unwrap();
     client.write("modest", "b").await;
     assert_eq!(client.notes("modest").await, "a b");

@@ -145,6 +145,7 @@ impl Pool {
             replicas,
             shortfall,
             sharing: self.disk.sharing()?,
+            full_volumes: self.quotas()?.full_volumes(),
         })
     }
 

@@ -28,6 +28,8 @@ const REFRESH: Duration = Duration::from_secs(10);
 const TOP_LEVEL: u64 = 5;
 /// A limit of 0 would mean no limit.
 const NO_ROOM: u64 = 4096;
+/// A volume counts as full with less room than this, because btrfs reserves metadata for a write beside its data.
+const LEAST_ROOM: u64 = 4 << 20;
 
 pub struct Quotas {
     shelves: Shelves,
@@ -101,6 +103,22 @@ impl Quotas {
             *limit = limit.saturating_sub(written);
         }
         self.set_limits().await
+    }
+
+    /// The names of the volumes that have reached their size, or their share of the pool.
+    pub fn full_volumes(&self) -> Vec<String> {
+        let has_reached = |subvolume: u64, counter: &str| {
+            let used = self.read(subvolume, counter).ok()?;
+            let limit = self.read(subvolume, &format!("max_{counter}")).ok()?;
+            Some(limit > 0 && limit.saturating_sub(used) < LEAST_ROOM)
+        };
+        // A volume that has just been deleted has no counters.
+        let is_full = |volume: &Volume| {
+            ["referenced", "exclusive"]
+                .iter()
+                .any(|counter| has_reached(volume.subvolume, counter) == Some(true))
+        };
+        self.volumes.iter().filter(|(_, volume)| is_full(volume)).map(|(name, _)| name.clone()).collect()
     }
 
     async fn set_limits(&mut self) -> Result<()> {
