@@ -39,6 +39,16 @@ impl<S: Copy + Ord> Holdings<S> {
         })
     }
 
+    /// Has a cluster with pods reconciled again within `period`, however this reconcile ends.
+    ///
+    /// While the API server refuses writes, the backoff after failures grows to two minutes. For that long no lease would
+    /// be renewed and no failover would begin, even after the API server has recovered.
+    pub fn keep_watching<A>(&self, cx: &Context<A>, period: Duration) {
+        if !self.pods.is_empty() {
+            cx.wake_by(cx.now() + period);
+        }
+    }
+
     /// Whether the PVCs' annotations say that a database was initialized on them. If their volumes turn out to be empty,
     /// data has been lost, and a new database must not be created in its place.
     ///

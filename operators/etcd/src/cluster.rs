@@ -41,6 +41,7 @@ impl Reconciler for Clusters {
     async fn reconcile(&self, cluster: &EtcdCluster, cx: &Context<Self>) -> Result<Next> {
         let (spec, objects) = (&cluster.spec, &Objects { cluster, flags: &self.flags });
         let held = &Holdings::read(cx, seat_of).await?;
+        held.keep_watching(cx, NOW_AND_THEN);
         let history = History::read(cluster)?;
         if let Some(history) = &history {
             history.restore_status(cx);

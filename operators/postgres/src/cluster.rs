@@ -19,6 +19,9 @@ use crate::{
     wanted::{Complaints, Wanted},
 };
 
+/// Half of a primary's lease.
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+
 pub type Cx = Context<Clusters>;
 
 pub struct Clusters {
@@ -67,6 +70,7 @@ fn is_assigned_to_us(cluster: &Postgresql) -> bool {
 impl Clusters {
     async fn pass(&self, cluster: &Postgresql, cx: &Cx, findings: &mut Findings) -> Result<Next> {
         let (held, complaints) = (&Holdings::read(cx, seat_of).await?, &mut Complaints::default());
+        held.keep_watching(cx, LONGEST_PAUSE);
         let history = History::read(cluster)?;
         let may_have_data = history.is_some() || !held.claims.is_empty();
         let mut kept = Kept::read(cx, cluster, may_have_data).await?;

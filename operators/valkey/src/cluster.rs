@@ -21,6 +21,8 @@ const SOON: Duration = Duration::from_millis(500);
 /// A primary's lease lasts for ten seconds, and each observation can take three.
 const NOW_AND_THEN: Duration = Duration::from_secs(4);
 const WHILE_BLOCKED: Duration = Duration::from_secs(2);
+/// Half of a primary's lease.
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// For how long a slot migration that has failed is not tried again.
 const MIGRATION_BACKOFF: Duration = Duration::from_secs(10);
 /// For how long after a pod has changed it is `SOON`.
@@ -47,6 +49,7 @@ impl Reconciler for Clusters {
     async fn reconcile(&self, cluster: &ValkeyCluster, cx: &Context<Self>) -> Result<Next> {
         let (spec, objects) = (&cluster.spec, &Objects { cluster, flags: &self.flags });
         let held = &Holdings::read(cx, seat_of).await?;
+        held.keep_watching(cx, LONGEST_PAUSE);
         let had_formed = history::has_formed(cluster)?;
         cx.status(|status| status.formed = had_formed);
         let inventory = Inventory::of(held.claims.values());

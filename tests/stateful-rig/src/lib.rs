@@ -4,6 +4,7 @@
 
 pub mod deletion;
 mod figures;
+pub mod outage;
 pub mod released;
 pub mod restore;
 pub mod stored;

@@ -1,6 +1,7 @@
 //! What is refused, and what is made, with no nodes.
 
 use etcd_api::{EtcdBackup, EtcdBackupSchedule, EtcdCluster};
+use stateful_rig::outage;
 use windvane::{jiff::Timestamp, prelude::*, serde_json::Value};
 use windvane_test::{Clock, TestCluster, json};
 
@@ -119,4 +120,17 @@ async fn a_backup_whose_pod_is_refused_fails_in_time_and_its_schedule_says_so_an
     let says_so = |it: &EtcdBackupSchedule| json!(it.status)["conditions"].to_string().contains("mistyped");
     cluster.until("s", says_so).await;
     cluster.eventually("the next", async || cluster.list::<EtcdBackup>().await.len() == 2).await;
+}
+
+#[tokio::test]
+async fn writes_that_the_api_server_refuses_do_not_delay_the_next_reconcile() {
+    let (cluster, clock) = (TestCluster::new().await, Clock::default());
+    let operator =
+        cluster.run(etcd_operator::operator).flags(["--agent-image", AGENTS[0]]).clock(&clock).await;
+    let manifest = store(json!({}));
+    let period = Duration::from_secs(10);
+    outage::assert_failures_do_not_slow_it_down::<EtcdCluster>(
+        &cluster, &operator, &clock, &manifest, period,
+    )
+    .await;
 }

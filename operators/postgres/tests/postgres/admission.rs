@@ -1,9 +1,10 @@
 //! What is refused, and whose a manifest is. No pod runs here.
 
 use postgres_api::{CONTROLLER, CONTROLLER_ANNOTATION, Phase, Postgresql};
+use stateful_rig::outage;
 use windvane::{kube::CustomResourceExt, prelude::*, serde_json};
 use windvane_lab::{Lab, LabOptions, Programs, Toolset};
-use windvane_test::{TestCluster, json};
+use windvane_test::{Clock, TestCluster, json};
 
 use crate::rig::{AGENTS, manifest, secret_of};
 
@@ -208,4 +209,15 @@ async fn a_request_for_backups_that_are_not_taken_shows_at_apply_and_in_the_stat
     let switched_off =
         json!({"enableLogicalBackup": false, "env": [{"name": "USE_WALG_BACKUP", "value": "false"}]});
     assert_eq!(warnings_for(&cluster, &manifest("plain", switched_off)).await, "");
+}
+
+#[tokio::test]
+async fn writes_that_the_api_server_refuses_do_not_delay_the_next_reconcile() {
+    let (cluster, clock) = (TestCluster::new().await, Clock::default());
+    let operator =
+        cluster.run(postgres_operator::operator).flags(["--agent-image", AGENTS[0]]).clock(&clock).await;
+    let manifest = manifest("shop", json!({}));
+    let period = Duration::from_secs(5);
+    outage::assert_failures_do_not_slow_it_down::<Postgresql>(&cluster, &operator, &clock, &manifest, period)
+        .await;
 }

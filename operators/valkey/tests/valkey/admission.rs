@@ -1,9 +1,12 @@
 //! What is refused, with no nodes.
 
-use valkey_operator::api::ValkeyCluster;
-use windvane_test::{TestCluster, json};
+use std::time::Duration;
 
-use crate::rig::SAMPLE;
+use stateful_rig::outage;
+use valkey_operator::api::ValkeyCluster;
+use windvane_test::{Clock, TestCluster, json};
+
+use crate::rig::{AGENT, SAMPLE};
 
 #[tokio::test]
 async fn bad_input_is_refused_at_apply_with_its_cause() {
@@ -34,4 +37,16 @@ async fn bad_input_is_refused_at_apply_with_its_cause() {
         .try_apply::<ValkeyCluster>(&json!({"metadata": {"name": "cache"}, "spec": {"shards": 3}}))
         .await;
     assert!(cache.unwrap_err().contains("cannot be added or removed"));
+}
+
+#[tokio::test]
+async fn writes_that_the_api_server_refuses_do_not_delay_the_next_reconcile() {
+    let (cluster, clock) = (TestCluster::new().await, Clock::default());
+    let operator = cluster.run(valkey_operator::operator).flags(["--agent-image", AGENT]).clock(&clock).await;
+    let manifest = json!({"metadata": {"name": "cache"}, "spec": {"shards": 1}});
+    let period = Duration::from_secs(5);
+    outage::assert_failures_do_not_slow_it_down::<ValkeyCluster>(
+        &cluster, &operator, &clock, &manifest, period,
+    )
+    .await;
 }
