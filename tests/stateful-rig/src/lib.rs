@@ -132,7 +132,15 @@ impl Lab {
     pub async fn end_of_pod(&self, name: &str) -> String {
         let phase = |pod: &Pod| pod.status.clone().unwrap_or_default().phase.unwrap_or_default();
         let pod = self.until::<Pod>(name, |pod| ["Succeeded", "Failed"].contains(&&*phase(pod))).await;
-        let log = self.log_of(name, None).await;
+        // After a power cut, the API server's first request to a kubelet can fail.
+        let pods = Api::<Pod>::namespaced(self.client(), self.namespace());
+        let mut log = None;
+        self.eventually("the pod's log", async || {
+            log = pods.logs(name, &LogParams::default()).await.inspect_err(|error| eprintln!("{error}")).ok();
+            log.is_some()
+        })
+        .await;
+        let log = log.unwrap();
         assert_eq!(phase(&pod), "Succeeded", "{log}");
         self.delete::<Pod>(name).await;
         log

@@ -67,6 +67,7 @@ impl Rig {
     pub async fn contents(&self, cluster: &str) -> BTreeMap<String, String> {
         let log = self.etcdctl(cluster, &["get", "--prefix", ""]).await;
         let lines = Vec::from_iter(log.lines().filter(|line| !line.starts_with('{')));
+        assert!(lines.len().is_multiple_of(2), "the output of etcdctl ends with {:?}", lines.last());
         lines.chunks(2).map(|pair| (pair[0].to_owned(), pair[1].to_owned())).collect()
     }
 

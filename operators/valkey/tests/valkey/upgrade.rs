@@ -5,7 +5,7 @@ use valkey_operator::api::ValkeyCluster;
 use windvane::prelude::*;
 use windvane_test::json;
 
-use crate::rig::{AGENT, Rig};
+use crate::rig::Rig;
 
 #[tokio::test]
 #[ignore = "the long run"]
@@ -21,7 +21,11 @@ async fn a_cluster_with_the_agents_of_0_1_0_fails_over_and_moves_to_the_new_agen
     rig.operator.restart();
     let primary = rig.primary(0).await;
     rig.copied(&primary).await;
-    assert!(rig.condition::<ValkeyCluster>("cache", "Fencing", "OldAgent").await.contains(&primary));
+    rig.until::<ValkeyCluster>("cache", |cluster| {
+        let fencing = cluster.status.as_ref().and_then(|status| status.condition("Fencing"));
+        fencing.is_some_and(|fencing| fencing.status == "False" && fencing.message.contains(&primary))
+    })
+    .await;
     rig.whole().await;
     let node = rig.node_of(&primary).await;
     rig.lab().kill(&node).unwrap();
@@ -37,7 +41,7 @@ async fn a_cluster_with_the_agents_of_0_1_0_fails_over_and_moves_to_the_new_agen
     rig.whole().await;
 
     let working = load.start(&rig.inside);
-    rig.change(json!({"agentImage": AGENT})).await;
+    rig.change(json!({"pods": {"annotations": {"agent": "0.2.0"}}})).await;
     rig.whole().await;
     load.stop(working).await;
     for pod in pods.keys() {
