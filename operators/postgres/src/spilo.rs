@@ -63,7 +63,8 @@ impl Requests {
             requests.push("enableLogicalBackup");
         }
         let parameters = cluster.spec.postgresql.parameters.iter().flat_map(|parameters| parameters.keys());
-        requests.extend(parameters.map(String::as_str).filter(|name| BACKUP_PARAMETERS.contains(name)));
+        let is_for_backups = |name: &&str| BACKUP_PARAMETERS.contains(&&*name.to_ascii_lowercase());
+        requests.extend(parameters.map(String::as_str).filter(is_for_backups));
         if requests.is_empty() {
             return Ok(());
         }
@@ -120,7 +121,7 @@ pub fn policy() -> ValidatingAdmissionPolicy {
         "object.spec.?env.orValue([]).filter(variable, {}.exists(start, variable.name.startsWith(start)) && \
              !(variable.?value.orValue('true') in {})).map(variable, string(variable.name)) + \
          (object.spec.?enableLogicalBackup.orValue(false) == true ? ['enableLogicalBackup'] : []) + \
-         {}.filter(name, name in object.spec.postgresql.?parameters.orValue({{}}))",
+         object.spec.postgresql.?parameters.orValue({{}}).filter(name, name.lowerAscii() in {})",
         json!(BACKUP_VARIABLES),
         json!(SWITCHED_OFF),
         json!(BACKUP_PARAMETERS),

@@ -137,7 +137,9 @@ pub fn main<C: Subcommand>(operator: fn() -> Operator, run: impl AsyncFnOnce(C) 
 fn install() -> Result<()> {
     let (draft, user, group) = (format!("{PROGRAM}.new"), getuid().as_raw(), getgid().as_raw());
     for (from, to) in [(std::env::current_exe()?, PROGRAM), (ROOTS[0].into(), ROOTS[1])] {
-        fs::copy(from, &draft)?;
+        fs::copy(&from, &draft).map_err(|error| {
+            Error::from(error).context(format_args!("cannot copy {} to {to}", from.display()))
+        })?;
         fs::rename(&draft, to)?;
     }
     let users = format!("root:x:0:0::/root:/bin/sh\ndatabase:x:{user}:{group}::/tmp:/bin/sh\n");

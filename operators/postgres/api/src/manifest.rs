@@ -291,7 +291,7 @@ pub struct AdditionalVolume {
     pub sub_path: Option<String>,
     /// Whether `$(NAME)` in that stands for a variable.
     pub is_sub_path_expr: Option<bool>,
-    /// The containers that get it, or `all`. Default: `postgres`.
+    /// The containers that get it, or `all`, which leaves out the init container `install-agent`. Default: `postgres`.
     pub target_containers: Option<Vec<String>>,
     /// As in a pod's volume, such as `{emptyDir: {}}`.
     #[schemars(schema_with = "unheeded::any_object")]

@@ -221,6 +221,7 @@ impl Reporter<'_> {
         if is_news {
             let View { ledger, age, last_seen, .. } = self.view;
             let wish = &self.objects.wanted.wish;
+            let age = ledger.as_ref().map(|_| age);
             tracing::info!(?step, ?ledger, ?age, ?last_seen, ?wish, instances = self.inputs(), "{message}");
         }
     }

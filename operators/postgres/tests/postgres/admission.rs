@@ -189,6 +189,11 @@ async fn a_request_for_backups_that_are_not_taken_shows_at_apply_and_in_the_stat
             json!({"postgresql": {"version": "18", "parameters": {"archive_command": "cp"}}}),
             "archive_command",
         ),
+        (
+            "by-capitals",
+            json!({"postgresql": {"version": "18", "parameters": {"Archive_Library": "basic_archive"}}}),
+            "Archive_Library",
+        ),
         ("by-config-map", json!({"envFrom": [{"configMapRef": {"name": "spilo"}}]}), "WALG_S3_PREFIX"),
     ];
     for (name, spec, named) in requests {
