@@ -2,10 +2,10 @@
 
 use windvane::{access::Owns, prelude::*};
 
-/// A Secret in the form of servicebinding.io.
+/// A reference to the Secret that clients connect with, in the servicebinding.io format.
 #[windvane::schema]
 pub struct Binding {
-    /// Its name.
+    /// The name of the Secret that clients connect with.
     pub name: String,
 }
 

@@ -2,25 +2,26 @@
 
 use windvane::kube::ResourceExt;
 
-/// How far something is that happens once.
+/// The progress of an operation that runs once.
 #[windvane::schema]
 #[derive(Copy, Default)]
 pub enum Phase {
-    /// It is under way, or waits for its turn.
+    /// The operation is in progress, or is waiting for its turn.
     #[default]
     Running,
-    /// It is done, and stored.
+    /// The operation has finished, and its result is stored.
     Succeeded,
-    /// It will not be tried again.
+    /// The operation has failed, and will not be retried.
     Failed,
 }
 
-/// One object, and no later one of its name.
+/// A reference to one object. A later object with the same name does not match the reference.
 #[windvane::schema]
 pub struct Reference {
-    /// Its name.
+    /// The name of the referenced object.
     pub name: String,
-    /// Its UID.
+    /// The UID that the referenced object had when it was first created. Restoring the object from a backup does not
+    /// change this value.
     pub uid: String,
 }
 

@@ -20,51 +20,54 @@ pub const KEYS: [&str; 2] = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"];
 const MOUNT: &str = "/store";
 const MOUNTED: &str = "/stores";
 
-/// Where files are kept.
+/// A location for files: an S3 bucket or a PVC.
 #[windvane::schema]
 #[rule("has(self.s3) != has(self.volume)", "give either s3 or volume")]
 pub struct Location {
-    /// In a bucket.
+    /// The S3 bucket that holds the files. Set exactly one of `s3` and `volume`.
     pub s3: Option<S3>,
-    /// On a volume.
+    /// The PVC that holds the files. Set exactly one of `s3` and `volume`.
     pub volume: Option<Claim>,
-    /// The folder in it, such as `backups/prod`.
+    /// The directory in the bucket or volume that holds the files, such as `backups/prod`.
     #[schemars(length(max = 512))]
     pub prefix: Option<String>,
 }
 
-/// A bucket of S3, or of anything that speaks its protocol.
+/// A bucket in Amazon S3 or in an S3-compatible object store.
 #[windvane::schema]
 #[rule(
     "has(self.credentialsSecret) != has(self.workloadIdentity)",
     "give either credentialsSecret or workloadIdentity"
 )]
 pub struct S3 {
-    /// Its name.
+    /// The name of the bucket.
     #[schemars(length(max = 255), regex(pattern = "^[A-Za-z0-9._-]+$"))]
     pub bucket: String,
-    /// The server's URL, with `https://` or `http://`. Default: AWS.
+    /// The URL of the S3 server, starting with `https://` or `http://`. Default: AWS.
     #[schemars(length(max = 512), regex(pattern = r"^https?://[^\s@?#]+$"))]
     pub endpoint: Option<String>,
-    /// The region.
+    /// The region of the bucket.
     #[default("us-east-1")]
     #[schemars(length(max = 63), regex(pattern = "^[A-Za-z0-9_-]+$"))]
     pub region: String,
-    /// A Secret with `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`.
+    /// The name of a Secret with the keys `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`. Set exactly one of
+    /// `credentialsSecret` and `workloadIdentity`.
     #[schemars(length(min = 1, max = 253))]
     pub credentials_secret: Option<String>,
-    /// A ServiceAccount to which the platform gives an AWS role, by IRSA or EKS Pod Identity.
+    /// The name of a ServiceAccount that has an AWS role through IRSA or EKS Pod Identity. Set exactly one of
+    /// `credentialsSecret` and `workloadIdentity`.
     #[schemars(length(min = 1, max = 253))]
     pub workload_identity: Option<String>,
-    /// A Secret whose `ca.crt` has signed the server's certificate, if no public authority has.
+    /// The name of a Secret whose `ca.crt` key holds the CA that signed the S3 server's certificate. Not needed if a
+    /// public CA signed the certificate.
     #[schemars(length(min = 1, max = 253))]
     pub ca_secret: Option<String>,
 }
 
-/// A volume that the user provides.
+/// A PVC that the user provides.
 #[windvane::schema]
 pub struct Claim {
-    /// A PersistentVolumeClaim in the same namespace.
+    /// The name of a PVC in the same namespace.
     #[schemars(length(min = 1, max = 253))]
     pub claim_name: String,
 }

@@ -11,26 +11,28 @@ pub(crate) const BOUND: &str = "Bound";
 /// The phase of a PVC whose volume is missing, or is bound to another PVC.
 pub(crate) const LOST: &str = "Lost";
 
-/// Each member's own volume.
+/// The persistent storage of a cluster. Each member has its own PVC.
 #[windvane::schema]
 pub struct Storage {
-    /// Its size, such as `10Gi`. A larger one grows the volumes, if their class allows. They never shrink.
+    /// The size of each member's PVC, such as `10Gi`. Raising the size expands the PVCs, if their StorageClass allows
+    /// expansion. PVCs never shrink.
     #[schemars(length(max = 16), regex(pattern = r"^[0-9]+(\.[0-9]+)?([KMGT]i|[kMGT])$"))]
     pub size: String,
-    /// The StorageClass of new volumes. Default: the cluster's own.
+    /// The StorageClass of new PVCs. Default: the Kubernetes cluster's default StorageClass.
     pub storage_class_name: Option<String>,
-    /// What becomes of the volumes and the credentials when this object is deleted.
+    /// Whether the PVCs and the credentials are kept or deleted when this object is deleted. With `Retain`, a new
+    /// object with the same name reuses them.
     #[default(WhenDeleted::Retain)]
     pub when_deleted: WhenDeleted,
 }
 
-/// The fate of data whose object is deleted.
+/// What happens to an object's PVCs and credentials when the object is deleted.
 #[windvane::schema]
 #[derive(Copy)]
 pub enum WhenDeleted {
-    /// It stays, and a new object of the same name takes it back.
+    /// The PVCs and the credentials are kept, and a new object with the same name reuses them.
     Retain,
-    /// It goes too.
+    /// The PVCs and the credentials are deleted with the object.
     Delete,
 }
 

@@ -49,14 +49,15 @@ pub trait Managed: Object + CustomResourceExt {
 #[schemars(description = "What the operator last observed.")]
 #[non_exhaustive]
 pub struct Status<T = NoFields> {
-    /// The generation of the spec that the operator last acted on, or -1 before the first.
+    /// The `metadata.generation` that the operator last reconciled, or -1 before the first reconcile.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// Ready, Reconciling and Stalled, and any others that the operator reports.
+    /// The object's conditions: `Ready`, `Reconciling`, `Stalled`, and any others that the operator reports.
     #[serde(default, skip_serializing_if = "Vec::is_empty", deserialize_with = "valid_conditions")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
-    /// The latest run-once children, which are not made again when they have been deleted.
+    /// The most recent run-once child objects, such as Jobs. The operator does not create a listed child again after
+    /// the child is deleted.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub ran_once: Vec<String>,
     /// The author's fields.

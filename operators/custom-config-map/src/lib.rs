@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use windvane::prelude::*;
 
-/// Keeps a ConfigMap of the same name, with exactly this data.
+/// A MyCustomConfigMap maintains a ConfigMap that has the same name and exactly the data in `spec.data`.
 #[windvane::resource(group = "demo.windvane.dev", version = "v1beta1", shortname = "mccm")]
 pub struct MyCustomConfigMapSpec {
-    /// The ConfigMap's data. Keys are made of letters, digits, `-`, `_` and `.`, and all of it may
-    /// take 1 MiB.
+    /// The data of the ConfigMap. Keys may contain letters, digits, `-`, `_` and `.`. The total size is limited to 1
+    /// MiB.
     #[serde(default)]
     pub data: BTreeMap<String, String>,
 }

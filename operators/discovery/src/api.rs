@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-/// Gives a workload what it needs to connect to something in its namespace, and keeps that current.
+/// A Binding gives a workload the connection details of another object in the same namespace, and keeps those details
+/// up to date.
 #[windvane::resource(
     group = "discovery.windvane.dev",
     version = "v1alpha1",
@@ -14,108 +15,115 @@ use std::collections::BTreeMap;
 )]
 #[rule("self.files || has(self.env) && size(self.env) > 0", "with no files, give env")]
 pub struct BindingSpec {
-    /// A Secret, a Service, or any object whose `status.binding.name` names a Secret.
+    /// The object that provides the connection details: a Secret, a Service, or any object whose `status.binding.name`
+    /// names a Secret.
     pub source: Source,
-    /// One of the source's children, at any depth, to take in place of that Secret.
+    /// A Secret or Service that the source owns, directly or indirectly. If set, the connection details come from this
+    /// child instead of the Secret that the source's `status.binding.name` names.
     pub child: Option<Child>,
-    /// What gets it.
+    /// The workload that receives the connection details.
     pub workload: Target,
-    /// Whether each entry becomes a file in `$SERVICE_BINDING_ROOT/<the Binding's name>`.
+    /// Whether each entry of the connection details is mounted as a file in
+    /// `$SERVICE_BINDING_ROOT/<the Binding's name>`.
     #[default(true)]
     pub files: bool,
-    /// Variables, each with the entry that it gets, such as `DATABASE_URL: uri`. The pods are replaced when
-    /// an entry changes.
+    /// Environment variables to set in the workload, as a map from a variable's name to an entry of the connection
+    /// details, such as `DATABASE_URL: uri`. The pods are replaced when one of these entries changes.
     #[schemars(extend("maxProperties" = 64))]
     pub env: Option<BTreeMap<String, String>>,
-    /// The entry `type`, such as `postgresql`. Default: the source's own, or else its kind in lower case.
+    /// The value of the `type` entry in the connection details, such as `postgresql`. Default: the source's own `type`
+    /// entry, or else the source's kind in lower case.
     #[serde(rename = "type")]
     #[schemars(length(min = 1, max = 253))]
     pub type_: Option<String>,
 }
 
-/// An object in the Binding's namespace.
+/// A reference to the object that provides the connection details, in the Binding's namespace.
 #[windvane::schema]
 pub struct Source {
-    /// As in its manifest.
+    /// The `apiVersion` of the source object.
     #[schemars(length(max = 317), regex(pattern = r"^([a-z0-9.-]+/)?[a-z0-9]+$"))]
     pub api_version: String,
-    /// As in its manifest.
+    /// The `kind` of the source object.
     #[schemars(length(max = 63), regex(pattern = r"^[A-Za-z][A-Za-z0-9-]*$"))]
     pub kind: String,
-    /// Its name.
+    /// The name of the source object.
     #[schemars(length(max = 253), regex(pattern = r"^[a-z0-9][a-z0-9.-]*$"))]
     pub name: String,
 }
 
-/// A child of the source.
+/// A reference to a Secret or Service that the source owns, directly or indirectly.
 #[windvane::schema]
 pub struct Child {
-    /// A Service gives the entries `host` and `port`, and `port-<name>` for each named port.
+    /// The kind of the child object. A Service provides the entries `host` and `port`, and `port-<name>` for each named
+    /// port.
     pub kind: ChildKind,
-    /// Its name.
+    /// The name of the child object.
     #[schemars(length(max = 253), regex(pattern = r"^[a-z0-9][a-z0-9.-]*$"))]
     pub name: String,
 }
 
-/// What a child can be.
+/// The kind of the child object that provides the connection details.
 #[windvane::schema]
 #[derive(Copy)]
 pub enum ChildKind {
-    /// A Secret.
+    /// The child object is a Secret.
     Secret,
-    /// A Service.
+    /// The child object is a Service.
     Service,
 }
 
-/// A workload in the Binding's namespace.
+/// A reference to the workload that receives the connection details, in the Binding's namespace.
 #[windvane::schema]
 pub struct Target {
-    /// Its kind. It cannot be changed.
+    /// The kind of the workload. This field cannot be changed.
     #[default(WorkloadKind::Deployment)]
     #[rule("self == oldSelf", "the workload cannot be changed: make another Binding")]
     pub kind: WorkloadKind,
-    /// Its name. It cannot be changed.
+    /// The name of the workload. This field cannot be changed.
     #[schemars(length(max = 253), regex(pattern = r"^[a-z0-9][a-z0-9.-]*$"))]
     #[rule("self == oldSelf", "the workload cannot be changed: make another Binding")]
     pub name: String,
-    /// The containers that get it. Default: all, init containers too.
+    /// The names of the containers that receive the connection details. Default: all containers, including init
+    /// containers.
     #[schemars(length(min = 1, max = 64))]
     pub containers: Option<Vec<String>>,
 }
 
-/// What a workload can be.
+/// The kind of the workload that receives the connection details.
 #[windvane::schema]
 #[derive(Copy)]
 pub enum WorkloadKind {
-    /// A Deployment.
+    /// The workload is a Deployment.
     Deployment,
-    /// A StatefulSet.
+    /// The workload is a StatefulSet.
     StatefulSet,
-    /// A DaemonSet.
+    /// The workload is a DaemonSet.
     DaemonSet,
-    /// A CronJob.
+    /// The workload is a CronJob.
     CronJob,
 }
 
-/// What the operator last did.
+/// The observed state of a Binding.
 #[windvane::status]
 pub struct BindingStatus {
-    /// The Secret that the workload's pods use.
+    /// The name of the Secret from which the workload's pods read the connection details.
     pub secret: Option<String>,
-    /// The names of its entries.
+    /// The names of the entries in the Secret that `status.secret` names.
     pub entries: Vec<String>,
-    /// Whether the rights of whoever wrote the spec were checked.
+    /// Whether the operator's admission webhook checked the permissions of the user who wrote the spec.
     pub admission: Option<Admission>,
 }
 
-/// What is known of how a spec got in.
+/// The record of whether the admission webhook checked a Binding's spec.
 #[windvane::schema]
 pub struct Admission {
-    /// That of the spec.
+    /// The `metadata.generation` of the Binding that this admission record applies to.
     pub generation: i64,
-    /// The UID of the webhook configuration that was last seen.
+    /// The UID of the ValidatingWebhookConfiguration that the operator last observed.
     pub webhook: String,
-    /// Whether one was there when the spec was written.
+    /// Whether the admission webhook was installed when the spec was written. If false, the Binding has no effect and
+    /// reports `NotAdmitted`.
     pub checked: bool,
 }
 

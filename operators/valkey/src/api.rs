@@ -7,7 +7,7 @@ use windvane::k8s_openapi::{
 };
 use windvane_stateful::{binding::Binding, pods::PodSettings, volume::Storage};
 
-/// Valkey in cluster mode, as Redis Cluster clients know it, with TLS and a password.
+/// A ValkeyCluster runs Valkey in cluster mode, with TLS and a password. Redis Cluster clients can connect to it.
 #[windvane::resource(
     group = "valkey.windvane.dev",
     version = "v1alpha1",
@@ -22,19 +22,22 @@ use windvane_stateful::{binding::Binding, pods::PodSettings, volume::Storage};
     rule("has(self.spec.storage) == has(oldSelf.spec.storage)", "storage cannot be added or removed")
 )]
 pub struct ValkeyClusterSpec {
-    /// How many primaries share the 16,384 slots. With fewer than three, only the operator can replace
-    /// one that crashes.
+    /// The number of shards. Each shard has one primary, and the primaries share the 16,384 hash slots. With fewer than
+    /// three shards, only the operator can replace a primary that crashes.
     #[default(3)]
     #[schemars(range(min = 1, max = 100))]
     pub shards: u8,
-    /// How many copies each shard has besides its primary, each on a node of its own.
+    /// The number of replicas in each shard, in addition to the primary. The members of a shard run on different nodes,
+    /// unless `shareNodes` is true.
     #[default(1)]
     #[schemars(range(max = 4))]
     pub replicas_per_shard: u8,
-    /// Let the members of one shard sit on one node, as they must in a cluster that has no more.
+    /// Whether members of the same shard may run on the same node. Set this field if the Kubernetes cluster has fewer
+    /// nodes than a shard has members.
     #[default(false)]
     pub share_nodes: bool,
-    /// The version of Valkey, in quotes, such as "9.1" or "9.1.0". It is the tag of the official image.
+    /// The Valkey version, as a quoted string such as `"9.1"` or `"9.1.0"`. The value is used as the tag of the
+    /// official image.
     #[default("9.1")]
     #[schemars(length(max = 9), regex(pattern = r"^[0-9]{1,2}\.[0-9]{1,2}(\.[0-9]{1,3})?$"))]
     #[rule("self.startsWith('9.')", "Valkey 9 is supported")]
@@ -43,78 +46,83 @@ pub struct ValkeyClusterSpec {
         "Valkey cannot go back to an earlier minor version"
     )]
     pub version: String,
-    /// In place of the official image. It must have `valkey-server` on its PATH.
+    /// A container image to use instead of the official Valkey image. The image must have `valkey-server` on its
+    /// `PATH`.
     #[schemars(length(min = 1))]
     pub image: Option<String>,
-    /// Each member's own volume. Without it this is a cache: a shard whose members all stop comes back empty.
+    /// The persistent storage of the cluster, with one PVC for each member. Without storage the cluster is a cache: if
+    /// all members of a shard stop, the shard comes back empty.
     pub storage: Option<Storage>,
-    /// Of each member. Default: it requests 100m of CPU and 256Mi of memory.
+    /// The compute resources of each member. Default: requests of 100m of CPU and 256Mi of memory.
     pub resources: Option<ResourceRequirements>,
-    /// Valkey's own settings, apart from those for addresses, files, users and modules. `maxmemory` is by
-    /// default 70% of the memory limit. Put "yes" and "no" in quotes.
+    /// Valkey configuration parameters, except those for addresses, files, users and modules. `maxmemory` defaults to
+    /// 70% of the memory limit. Quote the values `"yes"` and `"no"`.
     #[schemars(extend("maxProperties" = 32))]
     #[rule(
         "self.all(name, name.matches('^(maxmemory|maxclients|timeout|tcp-keepalive|appendfsync|auto-aof-|no-appendfsync|notify-|lazyfree-|active|hash-max-|list-|set-max-|zset-|stream-|hll-|io-threads|hz|loglevel|slowlog-|commandlog-|latency-|lfu-|min-replicas-|repl-backlog-|repl-timeout|client-|proto-|busy-|tracking-|cluster-node-timeout|cluster-require-|cluster-allow-reads-)[a-z-]*$'))",
         "a setting is unknown, or is the operator's to make: the manual lists those that can be set"
     )]
     pub settings: Option<BTreeMap<String, IntOrString>>,
-    /// Where the pods run, and how they are marked.
+    /// Scheduling settings, labels and annotations for the members' pods.
     pub pods: Option<PodSettings>,
-    /// The operator's image to take the members' agent from. Unset, a member takes the operator's current
-    /// one whenever its pod is made for another reason.
+    /// The operator image that provides the agent, the process that manages Valkey in each pod. If unset, a member gets
+    /// the running operator's agent the next time its pod is recreated for another reason.
     #[schemars(length(min = 1))]
     pub agent_image: Option<String>,
-    /// A member whose node has been gone for this long is replaced, unless its volume may be the best copy.
+    /// The number of seconds that a member's node may be unavailable before the operator replaces the member. A member
+    /// is not replaced while its volume may hold the most recent copy of the shard's data.
     #[default(300)]
     #[schemars(range(min = 1))]
     pub replace_after_seconds: u32,
-    /// When every volume of a shard is lost, serve its slots again, empty. A cache always does.
+    /// Whether the operator serves a shard's hash slots again, with no data, after all volumes of the shard are lost. A
+    /// cluster without `storage` always does so.
     #[default(false)]
     pub recover_lost_shards: bool,
 }
 
-/// What the operator last saw of a cluster.
+/// The observed state of a ValkeyCluster.
 #[windvane::status]
 pub struct ValkeyClusterStatus {
-    /// How many shards have slots.
+    /// The number of shards that own hash slots.
     pub shards: u8,
-    /// How many slots have yet to move for the shards to be even.
+    /// The number of hash slots that must still move before the shards are balanced.
     pub slots_to_move: u16,
-    /// The oldest version that a member runs.
+    /// The oldest Valkey version that any member runs.
     pub version: Option<String>,
-    /// The members, and those that are coming or going.
+    /// The members of the cluster, including members that are joining or leaving.
     pub members: Vec<MemberStatus>,
-    /// What clients connect with.
+    /// The Secret that clients connect with.
     pub binding: Option<Binding>,
-    /// Whether all slots have ever been served. From then on, a slot that nobody has is lost data.
+    /// Whether the cluster has ever served all hash slots. Once this field is true, a slot without an owner means that
+    /// data was lost.
     pub formed: bool,
 }
 
-/// One member.
+/// The observed state of one Valkey member.
 #[windvane::schema]
 pub struct MemberStatus {
-    /// Also that of its pod and of its claim.
+    /// The name of the member, which is also the name of its pod and its PVC.
     pub name: String,
-    /// What it is doing.
+    /// The current role or state of the member.
     pub state: MemberState,
-    /// The slots that it is the primary of, such as `0-5460`.
+    /// The hash slots for which the member is the primary, such as `0-5460`.
     pub slots: Option<String>,
-    /// Why it does not serve, where that is known.
+    /// The reason why the member is not serving, if known.
     pub message: Option<String>,
 }
 
-/// What a member is doing.
+/// The current role or state of a Valkey member.
 #[windvane::schema]
 #[derive(Copy)]
 pub enum MemberState {
-    /// It takes its shard's writes.
+    /// The member accepts its shard's writes.
     Primary,
-    /// It follows its primary.
+    /// The member replicates from its shard's primary.
     Replica,
-    /// It has yet to copy its primary, or has lost touch with it.
+    /// The member has not finished copying its primary's data, or has lost its connection to the primary.
     Syncing,
-    /// It runs, and has no part yet.
+    /// The member is running, but has no role in the cluster yet.
     Outside,
-    /// It does not answer.
+    /// The member does not respond.
     Down,
 }

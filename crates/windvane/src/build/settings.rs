@@ -3,28 +3,29 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::core::v1::{Affinity, LocalObjectReference, Toleration, TopologySpreadConstraint};
 
 // A field of a spec, for `Workload::settings`. Its comments are for the kind's users.
-/// Where pods run, and how they are marked.
+/// Scheduling settings, labels and annotations for the pods that the operator creates.
 #[crate::schema]
 #[derive(Default)]
 #[non_exhaustive]
 pub struct PodSettings {
-    /// More labels. Those that the operator sets cannot be changed.
+    /// Additional labels for the pods. Labels that the operator sets cannot be overridden.
     pub labels: Option<BTreeMap<String, String>>,
-    /// More annotations.
+    /// Additional annotations for the pods.
     pub annotations: Option<BTreeMap<String, String>>,
-    /// The labels that a node must have.
+    /// The labels that a node must have for the pods to be scheduled on it.
     pub node_selector: Option<BTreeMap<String, String>>,
-    /// The taints that are tolerated.
+    /// The tolerations of the pods.
     pub tolerations: Option<Vec<Toleration>>,
-    /// Unless it has a `podAntiAffinity`, the pods keep off each other's nodes where they can.
+    /// The affinity rules of the pods. Unless you set `podAntiAffinity`, the pods prefer to run on different nodes.
     pub affinity: Option<Affinity>,
-    /// Replaces the default, which spreads the pods over nodes and zones where it can.
+    /// The topology spread constraints of the pods. They replace the default constraints, which spread the pods over
+    /// nodes and zones where possible.
     pub topology_spread_constraints: Option<Vec<TopologySpreadConstraint>>,
-    /// The pods' priority class.
+    /// The name of the pods' PriorityClass.
     pub priority_class_name: Option<String>,
-    /// Secrets for pulling the images.
+    /// The Secrets used to pull the pods' container images.
     pub image_pull_secrets: Option<Vec<LocalObjectReference>>,
-    /// The user and group to run as. Default: the operator's choice, or what the platform assigns.
+    /// The user ID and group ID that the pods run as. Default: an ID that the operator chooses or the platform assigns.
     #[schemars(range(min = 1, max = 2147483647))]
     pub user: Option<u32>,
 }

@@ -9,7 +9,8 @@ use windvane_stateful::pods::PodSettings;
 
 use crate::{Contents, Home, NAME, RecordStatus, Reference, SIZE};
 
-/// A private, running copy of a DataImage. Deleting it deletes its data and its revisions.
+/// A DataContainer is a private, running copy of the database in a DataImage. Deleting a DataContainer deletes its data
+/// and its DataRevisions.
 #[windvane::resource(
     group = "copies.windvane.dev",
     version = "v1alpha1",
@@ -23,115 +24,124 @@ use crate::{Contents, Home, NAME, RecordStatus, Reference, SIZE};
 #[rule("has(self.pool) == has(oldSelf.pool)", "a copy cannot move")]
 #[rule("self.?pods.?user.orValue(-1) == oldSelf.?pods.?user.orValue(-1)", "a copy's user cannot change")]
 pub struct DataContainerSpec {
-    /// An image's name or tag, or `namespace/name` for one that is shared. A tag is looked up once.
+    /// The name or tag of the DataImage to copy, or `namespace/name` for a DataImage that another namespace shares. A
+    /// tag is resolved only once, when the copy is created.
     #[schemars(length(max = 317), regex(pattern = "^([a-z0-9][-a-z0-9]*/)?[a-z0-9][-a-z0-9.]*$"))]
     #[rule("self == oldSelf", "a copy's image cannot change")]
     pub image: String,
-    /// It is deleted this long after it was first created, such as `8h` or `90m`. Default: never.
+    /// The time after its first creation at which the DataContainer is deleted, such as `8h` or `90m`. Default: the
+    /// DataContainer does not expire.
     #[schemars(length(max = 32), regex(pattern = "^([0-9]+h)?([0-9]+m)?([0-9]+s)?$"))]
     #[rule(
         "self != '' && duration(self) > duration('0s') && duration(self) <= duration('87600h')",
         "give a time above zero, of at most ten years"
     )]
     pub lifetime: Option<String>,
-    /// The engine's own settings. A change restarts it.
+    /// Configuration parameters for the database engine. Changing them restarts the database.
     #[schemars(extend("maxProperties" = 200))]
     #[rule(
         "self.all(name, name.matches('^[A-Za-z][A-Za-z0-9_.-]*$'))",
         "a setting's name has only letters, digits, `_`, `.` and `-`"
     )]
     pub settings: Option<BTreeMap<String, IntOrString>>,
-    /// A Secret with the admin's `password`, and perhaps `username`. Default: a password for this copy alone.
+    /// The name of a Secret with the database admin's `password` and, optionally, `username`. Default: a password that
+    /// is unique to this DataContainer.
     #[schemars(length(max = 253), regex(pattern = NAME))]
     pub credentials_secret: Option<String>,
-    /// Its DataPool. Default: the image's. The first copy in another pool waits until the image is sent there.
+    /// The name of the DataPool that stores the DataContainer. Default: the DataImage's pool. The first copy in a
+    /// different pool waits until the DataImage has been transferred to that pool.
     #[schemars(length(max = 40), regex(pattern = NAME))]
     #[rule("self == oldSelf", "a copy cannot move")]
     pub pool: Option<String>,
-    /// The most that its files may come to, with those that it shares. Default: the image's size and 10Gi.
+    /// The maximum size of the DataContainer's files, including data that it shares with its DataImage or
+    /// DataRevisions. Default: the DataImage's size plus 10Gi.
     #[schemars(length(max = 16), regex(pattern = SIZE))]
     pub size: Option<String>,
-    /// Its CPU and memory.
+    /// The compute resources of the database's pod.
     pub resources: Option<ResourceRequirements>,
-    /// How its pod is marked, and what it tolerates. It runs on its pool's node.
+    /// Labels, annotations, tolerations and other settings for the database's pod. The pod always runs on its
+    /// DataPool's node.
     pub pods: Option<PodSettings>,
 }
 
-/// What a copy is of, and what is being done to it.
+/// The observed state of a DataContainer.
 #[windvane::status]
 pub struct DataContainerStatus {
-    /// The image that it was made from.
+    /// The DataImage that the DataContainer was created from.
     pub image: Option<Origin>,
-    /// Where it is.
+    /// The DataPool that stores the DataContainer's data.
     pub pool: Option<Home>,
-    /// The revision that was last saved or loaded. A reset returns to it, or with none to the image.
+    /// The DataRevision that was last saved or loaded. By default, a DataReset returns to this revision, or to the
+    /// DataImage if this field is unset.
     pub revision: Option<Reference>,
-    /// How often its data has been set: 1 at first, and one more for each reset.
+    /// The number of times that the DataContainer's data has been loaded. The epoch starts at 1, and increases by one
+    /// with each reset.
     pub epoch: u32,
-    /// What the pool last confirmed.
+    /// The state of the DataContainer's volume, as last confirmed by the DataPool.
     pub placed: Option<Placement>,
-    /// The latest save or reset.
+    /// The most recent save (DataRevision) or reset (DataReset) of the DataContainer.
     pub operation: Option<Operation>,
-    /// The pod that runs it.
+    /// The name of the pod that runs the database.
     pub pod: Option<String>,
     /// The Secret that clients connect with.
     pub binding: Option<Binding>,
-    /// When it is deleted.
+    /// The time when the DataContainer will be deleted.
     pub expires_at: Option<Time>,
-    /// The pool's record of it.
+    /// The record that the DataPool keeps of this DataContainer, by which a restored DataContainer finds its data.
     pub record: Option<RecordStatus>,
 }
 
-/// The image of a copy.
+/// The DataImage that a DataContainer was created from.
 #[windvane::schema]
 pub struct Origin {
-    /// Its namespace.
+    /// The namespace of the DataImage.
     pub namespace: String,
-    /// Its name.
+    /// The name of the DataImage.
     pub name: String,
-    /// Its `status.record.id`, which is its UID until it is restored.
+    /// The `status.record.id` of the DataImage. It equals the DataImage's UID, unless the DataImage has been restored.
     pub uid: String,
-    /// Its pool.
+    /// The DataPool that stores the DataImage.
     pub pool: Home,
-    /// What it holds.
+    /// The engine, version and size of the database in the DataImage.
     pub contents: Contents,
 }
 
-/// A volume in a pool.
+/// The state of a DataContainer's volume in a DataPool.
 #[windvane::schema]
 #[derive(Copy)]
 pub struct Placement {
-    /// The epoch of its data.
+    /// The `status.epoch` of the DataContainer that the volume's data belongs to.
     pub epoch: u32,
-    /// The most that it may hold, in bytes.
+    /// The maximum size of the volume, in bytes.
     pub limit: u64,
-    /// The user who owns its files.
+    /// The ID of the user who owns the volume's files.
     pub owner: Option<u32>,
 }
 
-/// A save or a reset that has had its turn.
+/// A save (DataRevision) or reset (DataReset) that a DataContainer has started.
 #[windvane::schema]
 pub struct Operation {
-    /// The `status.record.id` of the DataRevision or the DataReset.
+    /// The `status.record.id` of the DataRevision or DataReset that requested the operation.
     pub uid: String,
-    /// How far it is.
+    /// The progress of the save or reset.
     pub stage: Stage,
-    /// For a save, the revision before it; for a reset, the one that it loads. None is the image.
+    /// For a save, the previous DataRevision. For a reset, the DataRevision to load. If unset, the DataImage takes the
+    /// place of that revision.
     pub revision: Option<Reference>,
-    /// Why it failed.
+    /// The reason why the save or reset failed.
     pub failure: Option<String>,
 }
 
-/// How far a save or a reset is.
+/// The progress of a save or reset.
 #[windvane::schema]
 #[derive(Copy)]
 pub enum Stage {
-    /// The snapshot is to be taken.
+    /// The snapshot has not been taken yet.
     Saving,
-    /// The revision to load can no longer be deleted.
+    /// The DataRevision to load is now protected from deletion.
     Holding,
-    /// The data is being replaced, and the engine started.
+    /// The data is being replaced, and the database engine is being started.
     Loading,
-    /// Its own object may now say how it went.
+    /// The operation has ended, and its DataRevision or DataReset can report the result.
     Ended,
 }

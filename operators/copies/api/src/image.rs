@@ -3,8 +3,8 @@ use windvane_stateful::{pods::PodSettings, store::Location};
 
 use crate::{Home, NAME, Phase, RecordStatus, Reference, SIZE};
 
-/// A database's contents, sealed, from which copies are made. Only `tags` and `sharedWith` can change, and
-/// what its build runs with.
+/// A DataImage is a read-only snapshot of a database, from which DataContainers are created. Only `tags`, `sharedWith`,
+/// `resources` and `pods` can be changed after creation.
 #[windvane::resource(
     group = "copies.windvane.dev",
     version = "v1alpha1",
@@ -33,63 +33,67 @@ use crate::{Home, NAME, Phase, RecordStatus, Reference, SIZE};
     "an image cannot change: make another, and give it the same tag"
 )]
 pub struct DataImageSpec {
-    /// The database system.
+    /// The database engine. Required unless `source.revision` is set.
     #[rule("self == oldSelf", "an image cannot change")]
     pub engine: Option<Engine>,
-    /// The version of its official image. Default: 18, 9.6, 8.0 and 9.1, in the order of the engines.
+    /// The version of the engine's official container image. Default: 18 for PostgreSQL, 9.6 for MySQL, 8.0 for MongoDB
+    /// and 9.1 for Valkey.
     #[schemars(length(max = 16), regex(pattern = r"^[0-9]+(\.[0-9]+){0,2}$"))]
     #[rule("self == oldSelf", "an image cannot change")]
     pub version: Option<String>,
-    /// A container image to run instead, such as one with extensions.
+    /// A container image to use instead of the engine's official image, such as an image with extensions.
     #[schemars(length(min = 1, max = 512))]
     #[rule("self == oldSelf", "an image cannot change")]
     pub engine_image: Option<String>,
-    /// The database that scripts run in, and that URLs name. Default: `app`.
+    /// The name of the database that scripts run in and that connection URLs refer to. Default: `app`.
     #[schemars(length(max = 63), regex(pattern = "^[A-Za-z_][A-Za-z0-9_-]*$"))]
     #[rule("self == oldSelf", "an image cannot change")]
     pub database: Option<String>,
-    /// Where the contents come from. Default: it is empty.
+    /// The source of the DataImage's data. Default: an empty database.
     #[rule("self == oldSelf", "an image cannot change")]
     pub source: Option<Source>,
-    /// Scripts that run last. The contents are then written anew, so that no file has an old value.
+    /// Scripts that mask sensitive data, which run after the source is loaded. The data is then rewritten to new files,
+    /// so that no file contains an unmasked value.
     #[rule("self == oldSelf", "an image cannot change")]
     pub mask: Option<Scripts>,
-    /// More names. A tag means the newest Ready image of this namespace that has it.
+    /// Additional names by which DataContainers can refer to the DataImage. A tag resolves to the newest Ready
+    /// DataImage in the namespace that has the tag.
     #[schemars(length(max = 32), inner(length(max = 253), regex(pattern = NAME)))]
     pub tags: Option<Vec<String>>,
-    /// The other namespaces that may make copies of it.
+    /// The other namespaces that may create DataContainers from this DataImage.
     #[schemars(length(max = 1000), inner(length(max = 63), regex(pattern = NAME)))]
     pub shared_with: Option<Vec<String>>,
-    /// Its DataPool. Default: `default`.
+    /// The name of the DataPool that stores the DataImage. Default: `default`.
     #[schemars(length(max = 40), regex(pattern = NAME))]
     #[rule("self == oldSelf", "an image cannot change")]
     pub pool: Option<String>,
-    /// The most that its build may hold: the largest file, unpacked, beside the database. Default: 100Gi.
+    /// The maximum disk space that building the DataImage may use. The space must fit the database plus the largest
+    /// source file, uncompressed. Default: 100Gi.
     #[schemars(length(max = 16), regex(pattern = SIZE))]
     #[rule("self == oldSelf", "an image cannot change")]
     pub build_space: Option<String>,
-    /// The CPU and memory of its build.
+    /// The compute resources of the pod that builds the DataImage.
     pub resources: Option<ResourceRequirements>,
-    /// How the pod of its build is marked, and what it tolerates.
+    /// Labels, annotations, tolerations and other settings for the pod that builds the DataImage.
     pub pods: Option<PodSettings>,
 }
 
-/// A database system.
+/// A database engine.
 #[windvane::schema]
 #[derive(Copy)]
 #[serde(rename_all = "lowercase")]
 pub enum Engine {
-    /// Scripts are for `psql`, and dumps are of `pg_dump` or `pg_dumpall`.
+    /// PostgreSQL. Scripts run in `psql`, and dumps come from `pg_dump` or `pg_dumpall`.
     Postgresql,
-    /// Scripts and dumps are for `mysql`.
+    /// MySQL. Scripts and dumps run in `mysql`.
     Mysql,
-    /// Scripts are for `mongosh`, and dumps are of `mongodump --archive`.
+    /// MongoDB. Scripts run in `mongosh`, and dumps come from `mongodump --archive`.
     Mongodb,
-    /// Scripts are for `valkey-cli`, and dumps are RDB files.
+    /// Valkey. Scripts are `valkey-cli` commands, and dumps are RDB files.
     Valkey,
 }
 
-/// One way to fill an image.
+/// The source of a DataImage's data. Set exactly one field.
 #[windvane::schema]
 #[derive(Default)]
 #[rule(
@@ -97,91 +101,93 @@ pub enum Engine {
     "give one of script, configMap, dump, live, revision and upload"
 )]
 pub struct Source {
-    /// A script.
+    /// An inline script that creates the data, in the database engine's own language.
     #[schemars(length(max = 65536))]
     pub script: Option<String>,
-    /// A ConfigMap of scripts, which run in the order of their keys.
+    /// The name of a ConfigMap of scripts that create the data. The scripts run in the order of their keys.
     #[schemars(length(max = 253), regex(pattern = NAME))]
     pub config_map: Option<String>,
-    /// Files in a volume or in S3.
+    /// Dump files or scripts to load from a PVC or an S3 bucket. Each file can be plain or compressed with gzip.
     pub dump: Option<Dump>,
-    /// A running PostgreSQL.
+    /// A running PostgreSQL server to copy a database from.
     pub live: Option<Live>,
-    /// A DataRevision in this namespace.
+    /// The name of a DataRevision in the same namespace to create the DataImage from.
     #[schemars(length(max = 253), regex(pattern = NAME))]
     pub revision: Option<String>,
-    /// Files that `windvane db image create` sends.
+    /// Whether the data comes from files that `windvane db image create` uploads. If set, the value must be true.
     #[rule("self", "leave upload out, or make it true")]
     pub upload: Option<bool>,
 }
 
-/// Scripts in the engine's own language.
+/// Scripts in the database engine's own language.
 #[windvane::schema]
 #[rule("has(self.script) != has(self.configMap)", "give either script or configMap")]
 pub struct Scripts {
-    /// One.
+    /// An inline script, in the database engine's own language. Set exactly one of `script` and `configMap`.
     #[schemars(length(max = 65536))]
     pub script: Option<String>,
-    /// A ConfigMap of them, which run in the order of their keys.
+    /// The name of a ConfigMap of scripts, which run in the order of their keys. Set exactly one of `script` and
+    /// `configMap`.
     #[schemars(length(max = 253), regex(pattern = NAME))]
     pub config_map: Option<String>,
 }
 
-/// Dumps or scripts, each plain or packed with gzip.
+/// Dump files or scripts to load. Each file can be plain or compressed with gzip.
 #[windvane::schema]
 pub struct Dump {
-    /// Where they are.
+    /// The location of the files to load.
     pub from: Location,
-    /// A file, or a folder whose files are loaded in the order of their names.
+    /// The path of a file or directory in the location that `from` specifies. The files in a directory are loaded in
+    /// the order of their names.
     #[schemars(length(max = 1024))]
     pub path: String,
 }
 
-/// A database to dump.
+/// A database on a running PostgreSQL server, which is dumped into the DataImage.
 #[windvane::schema]
 pub struct Live {
-    /// A Secret in the form of servicebinding.io: `host`, `username` and `password`, and perhaps `port`,
-    /// `database`, `ca.crt` and `sslmode`.
+    /// The name of a Secret with the server's connection details, in the servicebinding.io format. The keys `host`,
+    /// `username` and `password` are required, and `port`, `database`, `ca.crt` and `sslmode` are optional.
     #[schemars(length(max = 253), regex(pattern = NAME))]
     pub binding_secret: String,
-    /// Which of the server's databases. Default: that of the Secret.
+    /// The name of the database to copy from the server. Default: the database that the Secret names.
     #[schemars(length(min = 1, max = 63))]
     pub database: Option<String>,
 }
 
-/// How far an image is.
+/// The observed state of a DataImage.
 #[windvane::status]
 pub struct DataImageStatus {
-    /// How far it is.
+    /// The progress of the DataImage's build.
     pub phase: Phase,
-    /// Why it failed.
+    /// The reason why the DataImage failed.
     pub failure: Option<String>,
-    /// What it holds, once it is built.
+    /// The engine, version and size of the database in the DataImage. Set once the DataImage is built.
     pub contents: Option<Contents>,
-    /// The size of its files.
+    /// The size of the DataImage's files.
     pub size: Option<String>,
-    /// Where it is.
+    /// The DataPool that stores the DataImage.
     pub pool: Option<Home>,
-    /// The revision that it is made from.
+    /// The DataRevision that the DataImage was created from.
     pub revision: Option<Reference>,
-    /// The pod that builds it.
+    /// The name of the pod that builds the DataImage.
     pub pod: Option<String>,
-    /// The pool's record of it.
+    /// The record that the DataPool keeps of this DataImage, by which a restored DataImage finds its data.
     pub record: Option<RecordStatus>,
 }
 
-/// What is needed to open an image's files.
+/// The information needed to run a database on a DataImage's files.
 #[windvane::schema]
 pub struct Contents {
-    /// The database system.
+    /// The database engine that wrote the DataImage's files.
     pub engine: Engine,
-    /// The version that wrote them.
+    /// The version of the database engine that wrote the DataImage's files.
     pub version: String,
-    /// The container image that did.
+    /// The container image of the database engine that wrote the DataImage's files.
     pub engine_image: String,
-    /// The database that URLs name.
+    /// The name of the database that connection URLs refer to.
     pub database: String,
-    /// Their size.
+    /// The size of the DataImage's files, in bytes.
     pub bytes: u64,
 }
 

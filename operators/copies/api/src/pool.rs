@@ -5,8 +5,8 @@ use crate::{NAME, SIZE};
 /// The pool of whatever names none. It is made when it is first needed.
 pub const DEFAULT_POOL: &str = "default";
 
-/// Where images and copies are kept: a copy-on-write file system, on one node at a time. It is for admins,
-/// since its agent is privileged.
+/// A DataPool is a copy-on-write file system that stores DataImages and DataContainers, and is mounted on one node at a
+/// time. DataPools are for administrators, because the agent pod that manages a pool is privileged.
 #[windvane::resource(
     group = "copies.windvane.dev",
     version = "v1alpha1",
@@ -24,88 +24,93 @@ pub const DEFAULT_POOL: &str = "default";
     "a pool cannot move"
 )]
 pub struct DataPoolSpec {
-    /// How large it is, such as `200Gi`. It can grow, and never shrinks. A device is used whole. Default: 50Gi.
+    /// The size of the pool, such as `200Gi`. A pool can grow, but never shrinks, and a pool on a block device uses the
+    /// whole device. Default: 50Gi.
     #[schemars(length(max = 16), regex(pattern = SIZE))]
     #[rule("quantity(self).compareTo(quantity('1G')) >= 0", "a pool needs at least 1G")]
     pub size: Option<String>,
-    /// On a PersistentVolumeClaim. Default: a new one, of the default class.
+    /// The PVC that stores the pool, as a single file. If neither `volume` nor `node` is set, the operator creates a
+    /// PVC of the default StorageClass.
     #[rule("self == oldSelf", "a pool cannot move")]
     pub volume: Option<PoolClaim>,
-    /// On a node's own disk.
+    /// The directory or block device on a node that stores the pool, instead of a PVC.
     #[rule("self == oldSelf", "a pool cannot move")]
     pub node: Option<NodePath>,
-    /// The agent's image, which must have `btrfs`, `mkfs.btrfs`, `mount`, `umount` and `losetup`.
-    /// Default: `docker:28-dind`, an official image that has them.
+    /// The container image of the pool's agent pod, which must contain `btrfs`, `mkfs.btrfs`, `mount`, `umount` and
+    /// `losetup`. Default: `docker:28-dind`, an official image that contains these tools.
     #[schemars(length(min = 1, max = 512))]
     pub image: Option<String>,
-    /// Where the agent may run, and how it is marked.
+    /// Scheduling settings, labels and annotations for the pool's agent pod.
     pub pods: Option<PodSettings>,
 }
 
-/// A claim in the pools' namespace. The pool is one file on it.
+/// The PVC that stores a pool as a single file. The PVC is in the namespace that the operator uses for pools.
 #[windvane::schema]
 #[rule("!has(self.claimName) || !has(self.storageClassName)", "a claim that exists has its class already")]
 pub struct PoolClaim {
-    /// One that exists. It stays when the pool is deleted.
+    /// The name of an existing PVC, in the namespace that the operator uses for pools. The PVC is kept when the
+    /// DataPool is deleted.
     #[schemars(length(max = 253), regex(pattern = NAME))]
     pub claim_name: Option<String>,
-    /// The StorageClass of a new one.
+    /// The StorageClass of the PVC that the operator creates. Cannot be set together with `claimName`.
     #[schemars(length(max = 253))]
     pub storage_class_name: Option<String>,
 }
 
-/// A place on a node.
+/// A directory or block device on a node.
 #[windvane::schema]
 pub struct NodePath {
-    /// The node.
+    /// The name of the node that stores the pool.
     #[schemars(length(max = 253), regex(pattern = NAME))]
     pub name: String,
-    /// A folder, in which the pool is one file; or below `/dev`, a blank block device.
+    /// The path on the node: either a directory, in which the pool is stored as a single file, or a blank block device
+    /// under `/dev`.
     #[schemars(length(max = 512), regex(pattern = "^/[^/]"))]
     pub path: String,
 }
 
-/// What a pool has.
+/// The observed state of a DataPool.
 #[windvane::status]
 pub struct DataPoolStatus {
-    /// Where its agent, its keys and its claim are.
+    /// The namespace that contains the pool's agent pod, keys and PVC.
     pub namespace: Option<String>,
-    /// The node that has it, and so all its copies.
+    /// The name of the node on which the pool is mounted. All DataContainers in the pool run on this node.
     pub node: Option<String>,
-    /// That node's label `kubernetes.io/hostname`.
+    /// The value of the `kubernetes.io/hostname` label of the pool's node.
     pub hostname: Option<String>,
-    /// The UUID of its file system. Once this is set, nothing is formatted again.
+    /// The UUID of the pool's file system. Once this field is set, the operator never formats the pool's storage again.
     pub filesystem: Option<String>,
-    /// The address of its agent, while that answers.
+    /// The address of the pool's agent pod. Set only while the agent responds.
     pub agent: Option<String>,
-    /// Its size.
+    /// The total size of the pool.
     pub capacity: Option<String>,
-    /// What is left of that, rounded down to two digits.
+    /// The free space in the pool, rounded down to two significant digits.
     pub free: Option<String>,
-    /// The IDs of the copies and builds that have reached a quota, and so refuse writes.
+    /// The IDs of the DataContainers and DataImage builds that have reached a quota, and therefore refuse writes.
     pub full_volumes: Option<Vec<String>>,
-    /// The subvolumes that no object refers to, at most 100 of them. The operator keeps them.
+    /// The btrfs subvolumes in the pool that no object refers to, up to 100 entries. The operator does not delete these
+    /// subvolumes.
     pub unreferenced: Option<Vec<UnreferencedSubvolume>>,
 }
 
-/// A subvolume whose object was orphaned, or has not been restored.
+/// A btrfs subvolume whose object was orphaned, or has not been restored.
 #[windvane::schema]
 pub struct UnreferencedSubvolume {
-    /// Its path in the pool.
+    /// The path of the subvolume in the pool.
     pub path: String,
-    /// The kind of the object that had it, if the pool has a record of that object.
+    /// The kind of the object that the subvolume belonged to, if the pool has a record of that object.
     pub kind: Option<String>,
-    /// That object's namespace.
+    /// The namespace of the object that the subvolume belonged to.
     pub namespace: Option<String>,
-    /// That object's name.
+    /// The name of the object that the subvolume belonged to.
     pub name: Option<String>,
 }
 
-/// The pool that holds something.
+/// A reference to the DataPool that stores an object's data.
 #[windvane::schema]
 pub struct Home {
-    /// Its name.
+    /// The name of the DataPool.
     pub name: String,
-    /// Its file system. A later pool of that name has another.
+    /// The UUID of the DataPool's file system. A later DataPool with the same name has a different file system.
     pub filesystem: String,
 }

@@ -10,19 +10,21 @@ pub const RECORD_NEW: &str = "new";
 /// The object takes over the data that an earlier object of its name has left, or fails if there is none.
 pub const RECORD_BY_NAME: &str = "by-name";
 
-/// The record that a pool keeps of this object, by which a restored object finds its data.
+/// The record that a DataPool keeps of an object. An object that is restored from a backup finds its data by this
+/// record.
 #[windvane::schema]
 pub struct RecordStatus {
-    /// The name of the record and of the subvolume. It is the UID that the object had at first, and other
-    /// objects' statuses refer to the object by it.
+    /// The name of the object's record and btrfs subvolume in the DataPool. The ID is the UID that the object was first
+    /// created with, and the statuses of other objects refer to the object by this ID.
     pub id: String,
-    /// When the object was first created. A restore does not change it.
+    /// The time when the object was first created. A restore does not change this time.
     pub created_at: Time,
     /// The UID of the object that this status was written for.
     pub object_uid: String,
-    /// A digest of the record in the pool. It is absent while that record is behind this status.
+    /// A digest of the record in the DataPool. Unset while the record has not caught up with this status.
     pub digest: Option<String>,
-    /// When the object took over its data because it was annotated with `by-name`.
+    /// The time when the object took over an earlier object's data because of the annotation
+    /// `copies.windvane.dev/record: by-name`.
     pub taken_over_at: Option<Time>,
 }
 

@@ -2,7 +2,8 @@ use windvane::k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use crate::{Contents, Home, NAME, Phase, RecordStatus, Reference};
 
-/// A save of a DataContainer. It holds all that was committed before this object was made.
+/// A DataRevision saves a snapshot of a DataContainer's data. The snapshot contains everything that was committed
+/// before the DataRevision was created.
 #[windvane::resource(
     group = "copies.windvane.dev",
     version = "v1alpha1",
@@ -13,39 +14,42 @@ use crate::{Contents, Home, NAME, Phase, RecordStatus, Reference};
     open_to(view, edit)
 )]
 pub struct DataRevisionSpec {
-    /// A DataContainer in this namespace.
+    /// The name of the DataContainer to save, in the same namespace.
     #[schemars(length(max = 253), regex(pattern = NAME))]
     #[rule("self == oldSelf", "a revision's container cannot change")]
     pub container: String,
-    /// What it is, for people.
+    /// A free-form description of the revision.
     #[schemars(length(max = 1024))]
     pub note: Option<String>,
 }
 
-/// How a save went.
+/// The observed state of a DataRevision.
 #[windvane::status]
 pub struct DataRevisionStatus {
-    /// How far it is.
+    /// The progress of the save.
     pub phase: Phase,
-    /// Why it failed.
+    /// The reason why the save failed.
     pub failure: Option<String>,
-    /// The `status.record.id` of its container, which is the container's UID until that is restored.
+    /// The `status.record.id` of the DataContainer. It equals the DataContainer's UID, unless the DataContainer has
+    /// been restored.
     pub container_uid: Option<String>,
-    /// The revision that its container had last saved or loaded. None is the image.
+    /// The DataRevision that the DataContainer had last saved or loaded before this save. If unset, the parent is the
+    /// DataImage.
     pub parent: Option<Reference>,
-    /// When it was seen to be done.
+    /// The time when the operator observed that the save had finished.
     pub saved_at: Option<Time>,
-    /// Where it is.
+    /// The DataPool that stores the DataRevision.
     pub pool: Option<Home>,
-    /// What the image held that it comes from.
+    /// The engine, version and size of the DataImage that the saved DataContainer was created from.
     pub contents: Option<Contents>,
-    /// The epoch of its container when it was accepted.
+    /// The `status.epoch` of the DataContainer when the save was accepted.
     pub epoch: Option<u32>,
-    /// The pool's record of it.
+    /// The record that the DataPool keeps of this DataRevision, by which a restored DataRevision finds its data.
     pub record: Option<RecordStatus>,
 }
 
-/// Replaces a DataContainer's data, once. What was not saved is lost. Deleting this object undoes nothing.
+/// A DataReset replaces a DataContainer's data, once, with a DataRevision or the DataImage. Unsaved changes are lost.
+/// Deleting the DataReset does not undo the reset.
 #[windvane::resource(
     group = "copies.windvane.dev",
     version = "v1alpha1",
@@ -57,32 +61,35 @@ pub struct DataRevisionStatus {
 #[rule("self == oldSelf", "a reset happens once: make another")]
 #[rule("!has(self.revision) || !self.toImage", "give revision or toImage, and not both")]
 pub struct DataResetSpec {
-    /// A DataContainer in this namespace.
+    /// The name of the DataContainer to reset, in the same namespace.
     #[schemars(length(max = 253), regex(pattern = NAME))]
     pub container: String,
-    /// One of its DataRevisions. Default: the one that it last saved or loaded, or else its image.
+    /// The name of the DataRevision to load, which must belong to the DataContainer. Default: the revision that the
+    /// DataContainer last saved or loaded, or else its DataImage.
     #[schemars(length(max = 253), regex(pattern = NAME))]
     pub revision: Option<String>,
-    /// Goes back to the image, past every revision.
+    /// Whether to reset the DataContainer to its DataImage instead of to a DataRevision.
     #[default(false)]
     pub to_image: bool,
 }
 
-/// How a reset went.
+/// The observed state of a DataReset.
 #[windvane::status]
 pub struct DataResetStatus {
-    /// How far it is.
+    /// The progress of the reset.
     pub phase: Phase,
-    /// Why it failed.
+    /// The reason why the reset failed.
     pub failure: Option<String>,
-    /// The `status.record.id` of its container, which is the container's UID until that is restored.
+    /// The `status.record.id` of the DataContainer. It equals the DataContainer's UID, unless the DataContainer has
+    /// been restored.
     pub container_uid: Option<String>,
-    /// The revision that was loaded. None is the image.
+    /// The DataRevision that the reset loaded. Unset if the reset loaded the DataImage.
     pub revision: Option<Reference>,
-    /// The pool of its container.
+    /// The DataPool that stores the DataContainer.
     pub pool: Option<Home>,
-    /// The epoch of its container when it was accepted.
+    /// The `status.epoch` of the DataContainer when the reset was accepted.
     pub epoch: Option<u32>,
-    /// The pool's record of it.
+    /// The record that the DataPool keeps of this DataReset, which prevents a finished reset from running again after a
+    /// restore.
     pub record: Option<RecordStatus>,
 }

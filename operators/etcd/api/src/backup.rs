@@ -1,7 +1,7 @@
 use windvane::k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use windvane_stateful::store::Location;
 
-/// One snapshot of an EtcdCluster. Deleting this object leaves the file.
+/// An EtcdBackup takes one snapshot of an EtcdCluster. Deleting the EtcdBackup does not delete the snapshot file.
 #[windvane::resource(
     group = "etcd.windvane.dev",
     version = "v1alpha1",
@@ -13,70 +13,73 @@ use windvane_stateful::store::Location;
     open_to(view, edit)
 )]
 pub struct EtcdBackupSpec {
-    /// An EtcdCluster in this namespace.
+    /// The name of the EtcdCluster to back up, in the same namespace.
     #[schemars(length(min = 1, max = 253))]
     #[rule("self == oldSelf", "a backup's cluster cannot change")]
     pub cluster_name: String,
-    /// Where the file goes.
+    /// The location where the snapshot file is stored.
     #[rule("self == oldSelf", "a backup cannot move")]
     pub to: Location,
-    /// It fails if it has not succeeded this long after it was made.
+    /// The time limit of the backup, in seconds from the creation of the EtcdBackup. The backup fails if it has not
+    /// succeeded by then.
     #[default(3600)]
     #[schemars(range(min = 1))]
     pub timeout_seconds: u32,
-    /// Setting this deletes the file.
+    /// Whether the backup has expired. Setting this field to true deletes the snapshot file, and cannot be undone.
     #[rule("self || !oldSelf", "the file of an expired backup may be gone already")]
     #[default(false)]
     pub expired: bool,
 }
 
-/// How a backup went.
+/// The observed state of an EtcdBackup.
 #[windvane::status]
 pub struct EtcdBackupStatus {
-    /// How far it is.
+    /// The progress of the backup.
     pub phase: BackupPhase,
-    /// The file's path, below the prefix.
+    /// The path of the snapshot file, relative to `spec.to.prefix`.
     pub file: Option<String>,
-    /// Identifies the data that it is of: the UID that the EtcdCluster had at first. A cluster that is
-    /// restored, or created again on the same volumes, keeps it.
+    /// The UID that the EtcdCluster had when it was first created, which identifies the data that was backed up. A
+    /// cluster that is restored, or created again on the same volumes, keeps this ID.
     pub cluster_uid: Option<String>,
-    /// What is in the file.
+    /// Details of the snapshot in the file.
     pub snapshot: Option<Snapshot>,
-    /// Why it failed.
+    /// The reason why the backup failed.
     pub failure: Option<String>,
 }
 
-/// How far a backup is.
+/// The progress of a backup.
 #[windvane::schema]
 #[derive(Copy, Default)]
 pub enum BackupPhase {
-    /// It is being taken, or waits to be.
+    /// The backup is in progress, or is waiting to start.
     #[default]
     Running,
-    /// The file is stored, and has been read back.
+    /// The snapshot file is stored, and has been verified by reading it back.
     Succeeded,
-    /// It will not be tried again.
+    /// The backup has failed, and will not be retried.
     Failed,
-    /// The file has been deleted.
+    /// The snapshot file has been deleted.
     Expired,
 }
 
-/// A file that has been verified.
+/// Details of a snapshot file that has been verified.
 #[windvane::schema]
 pub struct Snapshot {
-    /// When etcd was asked for it.
+    /// The time when the snapshot was requested from etcd.
     pub taken_at: Time,
-    /// It has every write up to this revision, and may have later ones.
+    /// The etcd revision of the snapshot. The snapshot contains every write up to this revision, and may contain later
+    /// writes.
     pub revision: i64,
-    /// The version of etcd that made it.
+    /// The version of etcd that created the snapshot.
     pub version: String,
-    /// Its size.
+    /// The size of the snapshot file, in bytes.
     pub bytes: u64,
-    /// The SHA-256 of all but its last 32 bytes, which are that hash.
+    /// The SHA-256 hash of the snapshot file without its last 32 bytes. Those 32 bytes contain the same hash.
     pub sha256: String,
 }
 
-/// Makes EtcdBackups on a schedule, and expires the old ones. They stay when this object is deleted.
+/// An EtcdBackupSchedule creates EtcdBackups on a schedule, and expires old ones. Deleting the schedule does not delete
+/// its EtcdBackups.
 #[windvane::resource(
     group = "etcd.windvane.dev",
     version = "v1alpha1",
@@ -87,34 +90,35 @@ pub struct Snapshot {
     open_to(view, edit)
 )]
 pub struct EtcdBackupScheduleSpec {
-    /// An EtcdCluster in this namespace.
+    /// The name of the EtcdCluster to back up, in the same namespace.
     #[schemars(length(min = 1, max = 253))]
     #[rule("self == oldSelf", "a schedule's cluster cannot change")]
     pub cluster_name: String,
-    /// Cron's five fields, in UTC, or a name such as `@daily`. A time that was missed is made up once.
+    /// The backup schedule, as a five-field cron expression in UTC or a name such as `@daily`. If scheduled times are
+    /// missed, the operator takes one backup to catch up.
     #[schemars(length(min = 1, max = 256))]
     pub schedule: String,
-    /// Where the files go.
+    /// The location where the snapshot files are stored.
     pub to: Location,
-    /// How many that have succeeded to keep: those that were taken last. Those of an earlier cluster of
-    /// the same name are counted apart.
+    /// The number of successful backups to keep. The most recently taken backups are kept, and older ones expire.
+    /// Backups of an earlier cluster with the same name but other data are counted separately.
     #[default(7)]
     #[schemars(range(min = 1, max = 1000))]
     pub keep: u16,
-    /// How long each may take.
+    /// The time limit of each backup, in seconds.
     #[default(3600)]
     #[schemars(range(min = 1))]
     pub timeout_seconds: u32,
-    /// Starts no more backups.
+    /// Whether the schedule is suspended. A suspended schedule starts no new backups.
     #[default(false)]
     pub suspend: bool,
 }
 
-/// What a schedule has done.
+/// The observed state of an EtcdBackupSchedule.
 #[windvane::status]
 pub struct EtcdBackupScheduleStatus {
-    /// The latest time for which a backup was made.
+    /// The most recent scheduled time for which an EtcdBackup was created.
     pub last_schedule_time: Option<Time>,
-    /// When the latest that succeeded was taken.
+    /// The time when the most recent successful backup was taken.
     pub last_success_time: Option<Time>,
 }

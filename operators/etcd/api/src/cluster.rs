@@ -6,7 +6,7 @@ use windvane::k8s_openapi::{
 pub use windvane_stateful::binding::Binding;
 use windvane_stateful::{pods::PodSettings, store::Location, volume::Storage};
 
-/// A cluster of etcd, with mutual TLS and a volume for each member.
+/// An EtcdCluster runs an etcd cluster with mutual TLS and one PVC for each member.
 #[windvane::resource(
     group = "etcd.windvane.dev",
     version = "v1alpha1",
@@ -24,12 +24,14 @@ use windvane_stateful::{pods::PodSettings, store::Location, volume::Storage};
     )
 )]
 pub struct EtcdClusterSpec {
-    /// How many members. Three outlast the loss of one, and five of two. An even number adds no safety.
+    /// The number of etcd members. Three members tolerate the loss of one, and five tolerate the loss of two. An even
+    /// number adds no fault tolerance.
     #[default(3)]
     #[schemars(range(min = 1, max = 9))]
     pub replicas: u8,
-    /// The version of etcd, in quotes: "3.6" or "3.7", or a patch release such as "3.6.18". Without a
-    /// patch, the cluster stays on the one that it has. It can rise by one minor version at a time.
+    /// The etcd version, as a quoted string: `"3.6"`, `"3.7"`, or a patch release such as `"3.6.18"`. Without a patch
+    /// number, the cluster stays on the patch release that it already runs. You can upgrade by one minor version at a
+    /// time.
     #[default("3.6")]
     #[schemars(length(max = 9), regex(pattern = r"^3\.[0-9]{1,2}(\.[0-9]{1,3})?$"))]
     #[rule("self.split('.')[1] in ['6', '7']", "etcd 3.6 and 3.7 are supported")]
@@ -40,16 +42,17 @@ pub struct EtcdClusterSpec {
     )]
     #[rule("int(self.split('.')[1]) <= int(oldSelf.split('.')[1]) + 1", "etcd cannot skip a minor version")]
     pub version: String,
-    /// In place of the official image. It must hold that version, with `etcd` and `etcdutl` on its PATH.
+    /// A container image to use instead of the official etcd image. The image must contain the etcd version in
+    /// `spec.version`, with `etcd` and `etcdutl` on its `PATH`.
     #[schemars(length(min = 1))]
     pub image: Option<String>,
-    /// Each member's own volume.
+    /// The persistent storage of the cluster, with one PVC for each member.
     #[rule("quantity(self.size).compareTo(quantity('1Gi')) >= 0", "etcd needs at least 1Gi")]
     pub storage: Storage,
-    /// Of each member. Default: it requests 100m of CPU and 256Mi of memory.
+    /// The compute resources of each member. Default: requests of 100m of CPU and 256Mi of memory.
     pub resources: Option<ResourceRequirements>,
-    /// etcd's own flags, without their dashes. `quota-backend-bytes` is by default a quarter of the volume, up
-    /// to 8 GiB, and `auto-compaction-retention` is 1h.
+    /// Command-line flags for etcd, without the leading dashes. `quota-backend-bytes` defaults to a quarter of the
+    /// volume's size, up to 8 GiB. `auto-compaction-retention` defaults to `1h`.
     #[schemars(extend("maxProperties" = 32))]
     #[rule(
         "self.all(flag, flag in ['auto-compaction-mode', 'auto-compaction-retention', 'backend-batch-interval', 'backend-batch-limit', 'compaction-batch-limit', 'compaction-sleep-interval', 'election-timeout', 'grpc-keepalive-interval', 'grpc-keepalive-min-time', 'grpc-keepalive-timeout', 'heartbeat-interval', 'log-level', 'max-concurrent-streams', 'max-request-bytes', 'max-txn-ops', 'max-wals', 'metrics', 'quota-backend-bytes', 'snapshot-count', 'tls-min-version', 'warning-apply-duration', 'warning-unary-request-duration', 'watch-progress-notify-interval'])",
@@ -60,94 +63,100 @@ pub struct EtcdClusterSpec {
         "auto-compaction-mode needs auto-compaction-retention"
     )]
     pub settings: Option<BTreeMap<String, IntOrString>>,
-    /// Where the pods run, and how they are marked.
+    /// Scheduling settings, labels and annotations for the members' pods.
     pub pods: Option<PodSettings>,
-    /// The operator's image to take the members' agent from. Unset, a member takes the operator's current
-    /// one whenever its pod is made for another reason.
+    /// The operator image that provides the agent, the process that manages etcd in each pod. If unset, a member gets
+    /// the running operator's agent the next time its pod is recreated for another reason.
     #[schemars(length(min = 1))]
     pub agent_image: Option<String>,
-    /// A member whose node has been gone for this long is replaced, and its volume deleted.
+    /// The number of seconds that a member's node may be unavailable before the operator replaces the member and
+    /// deletes its PVC.
     #[default(300)]
     #[schemars(range(min = 1))]
     pub replace_after_seconds: u32,
-    /// When so many members have lost their data that quorum cannot return, rebuild from the freshest
-    /// that is left, or else from the last backup. Writes that it had not applied are then gone.
+    /// Whether the operator rebuilds the cluster when so many members have lost their data that quorum cannot return.
+    /// The operator rebuilds from the most up-to-date surviving member, or else from the last backup. Writes that this
+    /// member or backup does not have are lost.
     #[default(false)]
     pub recover_lost_quorum: bool,
-    /// What a new cluster starts with.
+    /// The snapshot from which a new cluster is restored.
     pub restore: Option<Restore>,
 }
 
-/// A snapshot to start from.
+/// The snapshot from which a new cluster is restored.
 #[windvane::schema]
 #[rule("has(self.backup) != has(self.from)", "give either backup or from")]
 #[rule("has(self.from) == has(self.file)", "from and file go together")]
 pub struct Restore {
-    /// An EtcdBackup in this namespace.
+    /// The name of the EtcdBackup to restore, in the same namespace. Set exactly one of `backup` and `from`.
     #[schemars(length(min = 1, max = 253))]
     pub backup: Option<String>,
-    /// Where the snapshot is, if no EtcdBackup stands for it.
+    /// The location of the snapshot file, for a snapshot that has no EtcdBackup. Set `file` too.
     pub from: Option<Location>,
-    /// Its path there. `etcdctl snapshot save` makes such files too.
+    /// The path of the snapshot file in the location that `from` specifies. Files from `etcdctl snapshot save` can be
+    /// restored too.
     #[schemars(length(min = 1, max = 1024))]
     pub file: Option<String>,
 }
 
-/// What the operator last saw of a cluster.
+/// The observed state of an EtcdCluster.
 #[windvane::status]
 pub struct EtcdClusterStatus {
-    /// How many members vote.
+    /// The number of voting members.
     pub replicas: u8,
-    /// How many of those serve.
+    /// The number of voting members that are serving.
     pub ready_replicas: u8,
-    /// The oldest version that a member runs.
+    /// The oldest etcd version that any member runs.
     pub version: Option<String>,
-    /// The member that leads.
+    /// The name of the member that is the leader.
     pub leader: Option<String>,
-    /// The members, and those that are coming or going.
+    /// The members of the cluster, including members that are joining or leaving.
     pub members: Vec<MemberStatus>,
-    /// What clients connect with.
+    /// The Secret that clients connect with.
     pub binding: Option<Binding>,
-    /// 0 until the cluster has formed, then 1, and one more for each recovery from lost quorum.
+    /// The number of times that the cluster has formed. The epoch is 0 until the cluster first forms, then 1, and
+    /// increases by one with each recovery from lost quorum.
     pub epoch: u32,
-    /// What this epoch started from, unless that was nothing.
+    /// The source of the data that the cluster was last restored or rebuilt from. Unset if the current `status.epoch`
+    /// started with no data.
     pub origin: Option<Origin>,
 }
 
-/// One member.
+/// The observed state of one etcd member.
 #[windvane::schema]
 pub struct MemberStatus {
-    /// Also that of its pod and of its claim.
+    /// The name of the member, which is also the name of its pod and its PVC.
     pub name: String,
-    /// What it is doing.
+    /// The current state of the member.
     pub state: MemberState,
-    /// Why it does not serve, where that is known.
+    /// The reason why the member is not serving, if known.
     pub message: Option<String>,
 }
 
-/// What a member is doing.
+/// The current state of an etcd member.
 #[windvane::schema]
 #[derive(Copy)]
 pub enum MemberState {
-    /// It votes, and is up to date.
+    /// The member votes, and is up to date.
     Serving,
-    /// It is in the cluster and has no vote yet.
+    /// The member is a learner: it has joined the cluster, but does not vote yet.
     Learning,
-    /// It has yet to join, or has left.
+    /// The member has not joined the cluster yet, or has left it.
     Outside,
-    /// It does not serve, and may well have its data.
+    /// The member is not serving, but may still have its data.
     Down,
-    /// Its data is gone.
+    /// The member has lost its data.
     Lost,
 }
 
-/// Where a cluster's data came from.
+/// The source of the data that a cluster was restored or rebuilt from.
 #[windvane::schema]
 pub struct Origin {
-    /// A snapshot's path, or the member that was left.
+    /// The path of the snapshot, or the name of the surviving member, that the data came from.
     pub from: String,
-    /// The revision of that data. Later writes are not in the cluster.
+    /// The etcd revision of the restored data. Writes after this revision are not in the cluster.
     pub revision: i64,
-    /// The revision at which the cluster went on. It is far higher, so that watchers list afresh.
+    /// The etcd revision at which the cluster resumed. It is far higher than `revision`, so that watch clients list
+    /// their keys again.
     pub resumed_revision: i64,
 }

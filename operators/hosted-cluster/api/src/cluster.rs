@@ -5,8 +5,8 @@ use windvane_stateful::{pods::PodSettings, store::Location};
 
 use crate::{Vault, Version};
 
-/// A Kubernetes cluster whose control plane runs as pods, in the namespace `hosted-<name>`. Deleting it deletes
-/// its machines and its data, unless it is deleted with `--cascade=orphan`.
+/// A HostedCluster is a Kubernetes cluster whose control plane runs as pods in the namespace `hosted-<name>`. Deleting
+/// a HostedCluster deletes its Machines and its data, unless you use `--cascade=orphan`.
 #[windvane::resource(
     group = "hosted.windvane.dev",
     version = "v1alpha1",
@@ -33,40 +33,42 @@ use crate::{Vault, Version};
     ),
 )]
 pub struct HostedClusterSpec {
-    /// The version of Kubernetes. It can rise by one minor version at a time.
+    /// The Kubernetes version of the control plane. You can upgrade by one minor version at a time.
     #[rule("int(self.split('.')[1]) >= 33", "the earliest version is 1.33")]
     pub version: Version,
-    /// How many of each of the control plane's programs.
+    /// The number of replicas of each control plane component.
     #[default(1)]
     #[schemars(range(min = 1, max = 9))]
     pub replicas: u8,
-    /// Stops all its pods. Its data, its keys, its address and its machines stay.
+    /// Whether all pods of the control plane are stopped. The cluster's data, keys, address and Machines are kept.
     #[default(false)]
     pub hibernate: bool,
-    /// How its users and its nodes reach it.
+    /// The Service through which users and nodes reach the control plane.
     #[serde(default)]
     pub expose: Expose,
-    /// The addresses inside it.
+    /// The IP address ranges for pods and Services in the hosted cluster.
     #[default(Network::default())]
     #[rule("self == oldSelf", "a cluster's network cannot change")]
     pub network: Network,
-    /// Its EtcdCluster.
+    /// Settings for the EtcdCluster that stores the hosted cluster's data.
     #[serde(default)]
     pub etcd: Etcd,
-    /// Where its images come from, under their paths in the official registry. Default: registry.k8s.io.
+    /// The registry that the cluster's container images are pulled from. The images must have the same paths as in the
+    /// official registry. Default: `registry.k8s.io`.
     #[schemars(length(max = 255), regex(pattern = r"^[^\s@]*[^\s@/]$"))]
     pub image_repository: Option<String>,
-    /// Of each API server. Default: it requests 100m of CPU and 256Mi of memory.
+    /// The compute resources of each API server. Default: requests of 100m of CPU and 256Mi of memory.
     pub resources: Option<ResourceRequirements>,
-    /// Of each controller-manager and each scheduler. A tenant's objects decide how much memory they take.
+    /// The compute resources of each controller manager and each scheduler. Their memory use depends on the objects in
+    /// the hosted cluster.
     pub controller_resources: Option<ResourceRequirements>,
-    /// Where the control plane's pods run, etcd's too, and how they are marked.
+    /// Scheduling settings, labels and annotations for the control plane's pods, including the etcd pods.
     pub pods: Option<PodSettings>,
-    /// What a new cluster starts with.
+    /// The backup from which a new cluster is restored.
     pub restore: Option<Restore>,
 }
 
-/// The Service of the API server and of Konnectivity.
+/// Settings for the Service that exposes the API server and Konnectivity.
 #[windvane::schema]
 #[derive(Default)]
 #[rule(
@@ -74,44 +76,45 @@ pub struct HostedClusterSpec {
     "NodePort needs an address that leads to the nodes"
 )]
 pub struct Expose {
-    /// Its type. Default: ClusterIP.
+    /// The type of the control plane's Service. Default: `ClusterIP`.
     #[serde(rename = "type")]
     pub type_: Option<ServiceType>,
-    /// The IPv4 address or the name that leads to it. Default: the load balancer's, or the Service's own.
+    /// The IPv4 address or DNS name at which clients reach the control plane's Service. Default: the address of the
+    /// load balancer, or of the Service itself.
     #[schemars(length(max = 253), regex(pattern = crate::NAME))]
     pub address: Option<String>,
-    /// More addresses or names for its certificate.
+    /// Additional IP addresses or DNS names for the API server's certificate.
     #[schemars(length(max = 32), inner(length(max = 253), regex(pattern = crate::NAME)))]
     pub other_names: Option<Vec<String>>,
-    /// The Service's, as a load balancer may need them.
+    /// Annotations for the control plane's Service, such as those that a load balancer needs.
     pub annotations: Option<BTreeMap<String, String>>,
 }
 
-/// As a Service has it.
+/// The type of a Kubernetes Service.
 #[windvane::schema]
 #[derive(Copy)]
 pub enum ServiceType {
-    /// From inside the management cluster.
+    /// The control plane is reachable from inside the management cluster.
     ClusterIP,
-    /// On two ports of each of its nodes.
+    /// The control plane is reachable on two ports of each node of the management cluster.
     NodePort,
-    /// Through its load balancer.
+    /// The control plane is reachable through a load balancer of the management cluster.
     LoadBalancer,
 }
 
-/// Two ranges of IPv4.
+/// The IPv4 address ranges for pods and Services in a hosted cluster.
 #[windvane::schema]
 #[rule(
     "!isCIDR(self.pods) || !isCIDR(self.services) || !cidr(self.pods).containsCIDR(self.services) && !cidr(self.services).containsCIDR(self.pods)",
     "the ranges of pods and of Services overlap"
 )]
 pub struct Network {
-    /// Each node gets a /24 of it.
+    /// The IPv4 range for pods, as a CIDR. Each node gets a /24 from this range.
     #[default("10.244.0.0/16")]
     #[schemars(length(max = 18), regex(pattern = r"^[0-9.]+/([89]|1[0-9]|2[0-3])$"))]
     #[rule("isCIDR(self) && cidr(self) == cidr(self).masked()", "give a range such as 10.244.0.0/16")]
     pub pods: String,
-    /// Its first address is the API server's, and its tenth that of DNS.
+    /// The IPv4 range for Services, as a CIDR. The first address belongs to the API server, and the tenth to DNS.
     #[default("10.96.0.0/16")]
     #[schemars(length(max = 18), regex(pattern = r"^[0-9.]+/(1[2-9]|2[0-7])$"))]
     #[rule("isCIDR(self) && cidr(self) == cidr(self).masked()", "give a range such as 10.96.0.0/16")]
@@ -124,72 +127,74 @@ impl Default for Network {
     }
 }
 
-/// What is passed on to the etcd operator.
+/// The settings that are passed to the etcd operator.
 #[windvane::schema]
 #[derive(Default)]
 pub struct Etcd {
-    /// How many members. Default: one with one replica, and otherwise three.
+    /// The number of etcd members. Default: 1 if `spec.replicas` is 1, and otherwise 3.
     #[schemars(range(min = 1, max = 9))]
     pub replicas: Option<u8>,
-    /// Each member's own volume.
+    /// The persistent storage of etcd, with one PVC for each member.
     pub storage: Option<EtcdStorage>,
-    /// In place of etcd's official image.
+    /// A container image to use instead of the official etcd image.
     #[schemars(length(min = 1, max = 512))]
     pub image: Option<String>,
 }
 
-/// The volume of a member of etcd.
+/// The persistent storage of each etcd member.
 #[windvane::schema]
 #[derive(Default)]
 pub struct EtcdStorage {
-    /// Its size. Default: 8Gi.
+    /// The size of each etcd member's PVC. Default: 8Gi.
     #[schemars(length(max = 16), regex(pattern = r"^[0-9]+(\.[0-9]+)?([KMGT]i|[kMGT])$"))]
     pub size: Option<String>,
-    /// The StorageClass of new volumes.
+    /// The StorageClass of new etcd PVCs.
     #[schemars(length(max = 253))]
     pub storage_class_name: Option<String>,
 }
 
-/// A backup to start from.
+/// The backup from which a new cluster is restored.
 #[windvane::schema]
 pub struct Restore {
-    /// Where it is.
+    /// The location of the backup to restore. The Secrets that this field names must be in the operator's namespace.
     pub from: Vault,
-    /// Its `status.file`.
+    /// The path of the backup to restore, from the `status.file` of its HostedClusterBackup.
     #[schemars(length(min = 1, max = 1024))]
     pub file: String,
 }
 
-/// What the operator last saw of a cluster.
+/// The observed state of a HostedCluster.
 #[windvane::status]
 pub struct HostedClusterStatus {
-    /// What Machines and SshHosts know it by: the UID that it was first created with. A restore does not change it.
+    /// The ID by which Machines and SshHosts refer to the cluster. The ID is the UID that the HostedCluster was first
+    /// created with, and a restore does not change it.
     pub id: Option<String>,
-    /// Where its control plane is.
+    /// The namespace in which the control plane runs.
     pub namespace: Option<String>,
-    /// The Secret there whose key `value` is an admin's kubeconfig.
+    /// The name of the Secret whose `value` key holds an admin kubeconfig. The Secret is in the namespace that
+    /// `status.namespace` names.
     pub kubeconfig_secret: Option<String>,
-    /// The URL of its API.
+    /// The URL of the hosted cluster's API server.
     pub endpoint: Option<String>,
-    /// The version that all of its control plane has reached.
+    /// The Kubernetes version that every control plane component has reached.
     pub version: Option<Version>,
-    /// The newest version that has served its data.
+    /// The newest version of the API server that has served the cluster's data.
     pub api_server_version: Option<Version>,
-    /// How many API servers there are.
+    /// The number of API server replicas.
     pub replicas: u8,
-    /// How many of those serve.
+    /// The number of API server replicas that are serving.
     pub ready_replicas: u8,
-    /// Whether its keys have been made. They are not made twice.
+    /// Whether the cluster's keys have been generated. The operator never generates them a second time.
     pub keys_made: bool,
-    /// The snapshot that its etcd started from.
+    /// The snapshot from which the cluster's etcd was restored.
     pub restored_from: Option<Snapshot>,
 }
 
-/// A snapshot of etcd in a backup.
+/// An etcd snapshot in a backup.
 #[windvane::schema]
 pub struct Snapshot {
-    /// Where it is, with the Secrets as they are named in the control plane's namespace.
+    /// The location of the etcd snapshot. The Secret names refer to Secrets in the control plane's namespace.
     pub from: Location,
-    /// Its path there.
+    /// The path of the etcd snapshot in the location that `from` specifies.
     pub file: String,
 }

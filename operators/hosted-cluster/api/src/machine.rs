@@ -4,7 +4,8 @@ use windvane::k8s_openapi::apimachinery::pkg::{apis::meta::v1::Time, util::intst
 
 use crate::{NAME, Reference, Version};
 
-/// Keeps so many Machines in a HostedCluster, and replaces those that are outdated or have failed.
+/// A MachineDeployment maintains a number of Machines in a HostedCluster, and replaces Machines that are outdated or
+/// have failed.
 #[windvane::resource(
     group = "hosted.windvane.dev",
     version = "v1alpha1",
@@ -18,98 +19,105 @@ use crate::{NAME, Reference, Version};
     scale(".spec.replicas", ".status.replicas"),
 )]
 pub struct MachineDeploymentSpec {
-    /// A HostedCluster.
+    /// The name of the HostedCluster that the Machines join.
     #[schemars(length(max = 40), regex(pattern = NAME))]
     #[rule("self == oldSelf", "machines cannot move to another cluster")]
     pub cluster_name: String,
-    /// How many.
+    /// The desired number of Machines.
     #[default(1)]
     #[schemars(range(max = 5000))]
     pub replicas: u16,
-    /// A change replaces them all.
+    /// The template for the Machines. Changing the template replaces all Machines.
     pub template: Template,
-    /// How they are replaced.
+    /// The strategy for replacing Machines.
     #[serde(default)]
     pub strategy: Strategy,
-    /// A machine whose node has not been Ready for this long is replaced.
+    /// The number of seconds that a Machine's node may be not Ready before the operator replaces the Machine.
     #[default(300)]
     #[schemars(range(min = 1))]
     pub replace_after_seconds: u32,
 }
 
-/// What a MachineDeployment's machines are.
+/// The template for the Machines of a MachineDeployment.
 #[windvane::schema]
 pub struct Template {
-    /// Each one's.
+    /// The spec of each Machine.
     pub spec: Worker,
 }
 
-/// A node, and what it runs on.
+/// The settings of a worker node, and the infrastructure that the node runs on.
 #[windvane::schema]
 pub struct Worker {
-    /// The kubelet's version. It waits until the control plane has that minor version.
+    /// The Kubernetes version of the kubelet. A Machine waits until the control plane has reached the same minor
+    /// version.
     #[rule("int(self.split('.')[1]) >= 33", "the earliest version is 1.33")]
     pub version: Version,
-    /// Its provider.
+    /// The infrastructure provider that supplies the Machine's host.
     pub infrastructure: Infrastructure,
-    /// Labels for the node.
+    /// Labels for the Machine's node.
     #[schemars(extend("maxProperties" = 64))]
     pub node_labels: Option<BTreeMap<String, String>>,
-    /// After this long, a drain stops waiting for pods and for disruption budgets. Default: never.
+    /// The number of seconds after which a drain of the node stops waiting for pods and PodDisruptionBudgets.
+    /// Default: no time limit.
     pub node_drain_timeout_seconds: Option<u32>,
 }
 
-/// One provider.
+/// The infrastructure provider of a Machine.
 #[windvane::schema]
 #[rule("has(self.ssh)", "give ssh")]
 pub struct Infrastructure {
-    /// A host of the pool.
+    /// The SshHosts from which the Machine's host is chosen.
     pub ssh: Option<SshPool>,
 }
 
-/// Some SshHosts.
+/// A selection of SshHosts.
 #[windvane::schema]
 pub struct SshPool {
-    /// The labels that they must have. Default: any will do.
+    /// The labels that an SshHost must have to be chosen. Default: any SshHost can be chosen.
     #[schemars(extend("maxProperties" = 64))]
     pub match_labels: Option<BTreeMap<String, String>>,
 }
 
-/// As Cluster API has it.
+/// The strategy for replacing Machines, as in Cluster API.
 #[windvane::schema]
 #[derive(Default)]
 pub struct Strategy {
-    /// The limits of a replacement.
+    /// The limits of a rolling replacement of Machines. If `maxSurge` and `maxUnavailable` both come to 0,
+    /// `maxUnavailable` is treated as 1.
     #[serde(default)]
     pub rolling_update: RollingUpdate,
 }
 
-/// Each is a number, or a percentage of `replicas`. If both come to 0, `maxUnavailable` is 1.
+/// The limits of a rolling replacement of Machines, each a number or a percentage of `replicas`. If both limits come to
+/// 0, `maxUnavailable` is treated as 1.
 #[windvane::schema]
 #[derive(Default)]
 pub struct RollingUpdate {
-    /// How many more machines there may be, rounded up. Default: 1.
+    /// The maximum number of Machines above `replicas` during a replacement. The value is a number, or a percentage of
+    /// `replicas` that is rounded up. Default: 1.
     #[rule("type(self) == int ? self >= 0 : self.matches('^[0-9]{1,3}%$')", "give a number or a percentage")]
     pub max_surge: Option<IntOrString>,
-    /// How many fewer may be ready, rounded down. Default: 0.
+    /// The maximum number by which the ready Machines may fall below `replicas` during a replacement. The value is a
+    /// number, or a percentage of `replicas` that is rounded down. Default: 0.
     #[rule("type(self) == int ? self >= 0 : self.matches('^[0-9]{1,3}%$')", "give a number or a percentage")]
     pub max_unavailable: Option<IntOrString>,
 }
 
-/// What a MachineDeployment has.
+/// The observed state of a MachineDeployment.
 #[windvane::status]
 pub struct MachineDeploymentStatus {
-    /// How many machines, with those that are leaving.
+    /// The number of Machines, including Machines that are being deleted.
     pub replicas: u16,
-    /// How many have a node that is Ready.
+    /// The number of Machines whose node is Ready.
     pub ready_replicas: u16,
-    /// How many are as the template has it.
+    /// The number of Machines that match `spec.template`.
     pub up_to_date_replicas: u16,
-    /// The number in the newest one's name. None is used twice.
+    /// The sequence number in the name of the newest Machine. Numbers are never reused.
     pub last_number: u32,
 }
 
-/// One node of a HostedCluster, of this name. Deleting it drains the node and gives the host back.
+/// A Machine is one node of a HostedCluster, and the node has the Machine's name. Deleting a Machine drains the node
+/// and releases its host.
 #[windvane::resource(
     group = "hosted.windvane.dev",
     version = "v1alpha1",
@@ -126,46 +134,47 @@ pub struct MachineDeploymentStatus {
     "a machine cannot change: make another"
 )]
 pub struct MachineSpec {
-    /// A HostedCluster.
+    /// The name of the HostedCluster that the Machine joins.
     #[schemars(length(max = 40), regex(pattern = NAME))]
     pub cluster_name: String,
-    /// What it is.
+    /// The settings of the Machine's node, and the infrastructure that the node runs on.
     #[serde(flatten)]
     pub worker: Worker,
 }
 
-/// How far a Machine is.
+/// The observed state of a Machine.
 #[windvane::status]
 pub struct MachineStatus {
-    /// How far it is.
+    /// The lifecycle phase of the Machine.
     pub phase: MachinePhase,
-    /// What its SshHost knows it by: the UID that it was first created with. A restore does not change it.
+    /// The ID by which an SshHost refers to the Machine. The ID is the UID that the Machine was first created with, and
+    /// a restore does not change it.
     pub id: Option<String>,
-    /// Its cluster, with the cluster's `status.id` as `uid`.
+    /// The HostedCluster that the Machine belongs to. `uid` is the cluster's `status.id`.
     pub cluster: Option<Reference>,
-    /// The host that it has, or asks for.
+    /// The name of the host that the Machine is using or has requested.
     pub host: Option<String>,
-    /// The URL that its kubelet was given.
+    /// The API server URL that the Machine's kubelet was configured with.
     pub endpoint: Option<String>,
-    /// The host's addresses. Its kubelet gets a certificate for no other.
+    /// The addresses of the Machine's host. The kubelet can get a certificate only for these addresses.
     pub addresses: Vec<String>,
-    /// Since when it has had a host and no Ready node, while its cluster has answered.
+    /// The time since which the Machine has had a host but no Ready node, while the hosted cluster has been reachable.
     pub not_ready_since: Option<Time>,
 }
 
-/// How far a Machine is.
+/// The lifecycle phase of a Machine.
 #[windvane::schema]
 #[derive(Copy, Default, PartialOrd)]
 pub enum MachinePhase {
-    /// It has no host.
+    /// The Machine has no host.
     #[default]
     Pending,
-    /// Its kubelet is being installed.
+    /// The kubelet is being installed on the host.
     Provisioning,
-    /// Its kubelet is to join.
+    /// The kubelet is installed, and has not joined the cluster yet.
     Provisioned,
-    /// Its node has registered.
+    /// The Machine's node has registered with the cluster.
     Running,
-    /// Its node is drained, and its host is being cleaned.
+    /// The Machine's node has been drained, and its host is being cleaned.
     Releasing,
 }

@@ -5,13 +5,13 @@ use windvane::{
     serde::{Deserialize, Serialize},
 };
 
-/// A release of Kubernetes 1. It is written `1.34.3`, or `v1.34.3` as Cluster API has it.
+/// A Kubernetes 1.x version, written as `1.34.3` or, as in Cluster API, `v1.34.3`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(crate = "windvane::serde", try_from = "String", into = "String")]
 pub struct Version {
-    /// The second number.
+    /// The minor version, such as 34 in `1.34.3`.
     pub minor: u16,
-    /// The third.
+    /// The patch version, such as 3 in `1.34.3`.
     pub patch: u16,
 }
 

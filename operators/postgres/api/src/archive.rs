@@ -1,7 +1,8 @@
 use windvane_stateful::store::Location;
 
-/// Where the `postgresql` of the same name keeps its WAL and its base backups. It may outlive that, for
-/// clones to restore from. Deleting it deletes no file.
+/// A PostgresArchive specifies where the `postgresql` cluster with the same name stores its WAL and base backups. The
+/// PostgresArchive can outlive the cluster, so that clones can restore from it. Deleting the PostgresArchive deletes no
+/// files.
 #[windvane::resource(
     group = "postgres.windvane.dev",
     version = "v1alpha1",
@@ -11,14 +12,15 @@ use windvane_stateful::store::Location;
     open_to(view, edit)
 )]
 pub struct PostgresArchiveSpec {
-    /// A bucket, and a folder in it.
+    /// The S3 bucket, and the directory in the bucket, where WAL and base backups are stored.
     #[rule("has(self.s3)", "every instance must reach the archive, so it must be in S3")]
     pub to: Location,
-    /// When to take a base backup: cron's five fields in UTC, or a name such as `@daily`. The first is taken at once.
+    /// The schedule of base backups, as a five-field cron expression in UTC or a name such as `@daily`. The first base
+    /// backup is taken immediately.
     #[default("0 3 * * *")]
     #[schemars(length(max = 128))]
     pub schedule: String,
-    /// How many base backups to keep, with the WAL from the oldest of them on.
+    /// The number of base backups to keep. WAL is kept from the oldest of those backups onwards.
     #[default(7)]
     #[schemars(range(min = 1, max = 1000))]
     pub keep: u16,

@@ -1,71 +1,72 @@
 pub use windvane_stateful::binding::Binding;
 
-/// What the operator last saw of a cluster.
+/// The observed state of a `postgresql` cluster.
 #[windvane::status]
 pub struct PostgresqlStatus {
-    /// The state in one word, as Zalando's operator gives it.
+    /// The state of the cluster in one word, with the same values as in Zalando's operator.
     #[serde(rename = "PostgresClusterStatus")]
     pub phase: Option<Phase>,
-    /// The major version of the data.
+    /// The PostgreSQL major version of the cluster's data.
     pub version: Option<String>,
-    /// The instance that takes writes.
+    /// The name of the primary, the instance that accepts writes.
     pub primary: Option<String>,
-    /// How many instances there are.
+    /// The number of instances, including the primary.
     pub replicas: u8,
-    /// How many of those serve, as the primary or by following it.
+    /// The number of instances that are serving, as the primary or as a replica that follows the primary.
     pub ready_replicas: u8,
-    /// Each instance.
+    /// The state of each instance.
     pub members: Vec<MemberStatus>,
-    /// What the superuser connects with.
+    /// The Secret with the superuser's connection details.
     pub binding: Option<Binding>,
-    /// The folder of this cluster's files in its archive, which `clone.uid` can name.
+    /// The name of the directory that holds this cluster's files in its archive. To clone from those files, set the new
+    /// cluster's `spec.clone.uid` to this value.
     pub archive_uid: Option<String>,
 }
 
-/// A cluster's state in one word.
+/// The state of a cluster in one word.
 #[windvane::schema]
 #[derive(Copy)]
 pub enum Phase {
-    /// It has yet to get its data.
+    /// The cluster's data has not been initialized or copied yet.
     Creating,
-    /// It cannot get its data as things are.
+    /// The cluster's data cannot be initialized or copied until a problem is fixed.
     CreateFailed,
-    /// It is as the manifest says.
+    /// The cluster matches its manifest.
     Running,
-    /// It is on its way to that.
+    /// The operator is changing the cluster to match its manifest.
     Updating,
-    /// A part of the manifest cannot be had, and the rest is in force.
+    /// Part of the manifest cannot be applied. The rest of the manifest is in effect.
     UpdateFailed,
-    /// No instance may take writes.
+    /// No instance is allowed to accept writes.
     SyncFailed,
-    /// Any other word of Zalando's operator.
+    /// Any other value that Zalando's operator wrote.
     #[serde(other)]
     Invalid,
 }
 
-/// One instance.
+/// The observed state of one PostgreSQL instance.
 #[windvane::schema]
 pub struct MemberStatus {
-    /// That of its pod.
+    /// The name of the instance's pod.
     pub name: String,
-    /// What it is doing.
+    /// The current role or state of the instance.
     pub state: MemberState,
-    /// What is wrong with it, where that is known.
+    /// A description of the instance's problem, if known.
     pub message: Option<String>,
 }
 
-/// What an instance is doing.
+/// The current role or state of a PostgreSQL instance.
 #[windvane::schema]
 #[derive(Copy)]
 pub enum MemberState {
-    /// It takes writes, or in a standby cluster follows the source.
+    /// The instance accepts writes. In a standby cluster, the instance replicates from the source server instead.
     Primary,
-    /// It follows the primary, and is one of those that commits wait for.
+    /// The instance is a synchronous replica: it follows the primary, and commits wait for it.
     Synchronous,
-    /// It follows the primary.
+    /// The instance is a replica that follows the primary.
     Replica,
-    /// It is being copied, rewound or started.
+    /// The instance is being copied, rewound or started.
     Joining,
-    /// It does not answer, or does not run.
+    /// The instance does not respond, or is not running.
     Down,
 }
