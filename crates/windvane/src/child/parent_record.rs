@@ -45,7 +45,7 @@ impl ParentRecord {
     }
 
     /// Whether an annotation of this name is any operator's record.
-    pub(super) fn is_one(name: &str) -> bool {
+    pub fn is_one(name: &str) -> bool {
         Self::ALL.iter().any(|record| name.starts_with(record.prefix()))
     }
 }

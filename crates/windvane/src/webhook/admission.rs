@@ -10,7 +10,7 @@ use kube::core::{
 use serde_json::{Value, json};
 
 use super::{Webhooks, decode, encode};
-use crate::{Error, Kind, Object, Result, controller::CLAIM_PREFIX, names};
+use crate::{Error, Kind, Object, Result, child::ParentRecord, controller::CLAIM_PREFIX, names};
 
 /// The API server may cut warnings that are longer.
 const MAX_WARNING: usize = 256;
@@ -161,7 +161,7 @@ fn refuse(response: AdmissionResponse, error: &Error) -> AdmissionResponse {
 /// An object without what the server, the collector and the SDK keep on it.
 fn substance(object: &DynamicObject) -> impl PartialEq {
     let annotations = object.metadata.annotations.iter().flatten();
-    let is_ours = |name: &str| name.starts_with("windvane.dev/") || name.starts_with("kinds.windvane.dev/");
+    let is_ours = |name: &str| name.starts_with("windvane.dev/") || ParentRecord::is_one(name);
     let is_converted = |name: &str| name.starts_with(super::conversion::REMAINDER_PREFIX);
     let theirs: Vec<_> = annotations.filter(|(name, _)| !is_ours(name) || is_converted(name)).collect();
     let labels = object.metadata.labels.iter().flatten().filter(|(name, _)| !name.starts_with(CLAIM_PREFIX));

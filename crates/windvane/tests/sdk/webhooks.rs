@@ -63,6 +63,11 @@ async fn an_object_that_a_later_rule_refuses_can_still_be_paused_and_released() 
     cluster
         .patch::<Widget>("w", json!({"metadata": {"annotations": {windvane::PAUSED_ANNOTATION: "true"}}}))
         .await;
+    // The SDK writes these to a parent, the first two of them during its deletion.
+    for record in ["cleaned-up", "deletion-policy", "ran-once", "adopted", "management-clusters", "kinds"] {
+        let annotations = json!({format!("{record}.windvane.dev/another-operator"): "[]"});
+        cluster.patch::<Widget>("w", json!({"metadata": {"annotations": annotations}})).await;
+    }
     cluster.delete::<Widget>("w").await;
     cluster.patch::<Widget>("w", json!({"metadata": {"finalizers": null}})).await;
     cluster.gone::<Widget>("w").await;
