@@ -3,6 +3,8 @@
 //! A CRD becomes an *outline*: the path of each field, with what the schema asks of it. Two outlines are
 //! compared rule by rule. A rule that cannot be shown to be looser counts as a break.
 
+pub mod reference;
+
 use serde_json::{Map, Value, json};
 
 /// Compiles the Rust in the manual.
