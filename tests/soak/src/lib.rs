@@ -21,7 +21,13 @@ use std::{
 
 pub use clients::{Connector, Session};
 use stateful_rig::Lab;
-use windvane::{Managed, Object, kube::core::NamespaceResourceScope, prelude::*, serde_json::Value};
+use windvane::{
+    Managed, Object,
+    k8s_openapi::api::discovery::v1::EndpointSlice,
+    kube::core::NamespaceResourceScope,
+    prelude::*,
+    serde_json::{Value, json},
+};
 use windvane_test::RunningOperator;
 
 use crate::{clients::Clients, nemesis::Nemesis, watch::Watcher};
@@ -94,6 +100,7 @@ pub async fn run<K: ClusterKind>(
             Ok(faults) => faults,
             Err(violation) => {
                 nemesis.restore_the_lab().await;
+                print_endpoints(lab).await;
                 lab.print_logs().await;
                 panic!("{violation}\nTo run this round again, set WINDVANE_SOAK_SEED={seed}");
             }
@@ -110,6 +117,16 @@ pub async fn run<K: ClusterKind>(
         if total >= wanted {
             return eprintln!("no violation from the seed {first_seed} to {seed}: {counts:?}");
         }
+    }
+}
+
+async fn print_endpoints(lab: &Lab) {
+    for pod in lab.list::<Pod>().await {
+        let address = pod.status.as_ref().and_then(|status| status.pod_ip.as_ref());
+        eprintln!("Pod {} at {address:?}, ready: {}, {:?}", pod.name_any(), pod.is_ready(), pod.labels());
+    }
+    for slice in lab.list::<EndpointSlice>().await {
+        eprintln!("EndpointSlice {}: {}", slice.name_any(), json!(slice.endpoints));
     }
 }
 

@@ -12,9 +12,10 @@ const PERIOD: Duration = Duration::from_millis(500);
 pub const API_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long a running operator may report Ready while no write through the Service succeeds.
 const READY_WITHOUT_WRITES: Duration = Duration::from_secs(30);
-/// After an outage of the API server, kube-proxy and the DNS server back off for up to a minute before they watch again.
-/// Until then a Service may lead nowhere, so a write that goes straight to a member counts too.
-const SERVICES_CATCH_UP: Duration = Duration::from_secs(65);
+/// After an outage of the API server, the informers of kube-proxy and of the EndpointSlice controller back off for up to
+/// a minute before they watch again, and once more before they list again. Until then a Service may lead nowhere, so a
+/// write that goes straight to a member counts too.
+const SERVICES_CATCH_UP: Duration = Duration::from_secs(125);
 /// The kubelet's back-off for a container that keeps failing goes up to five minutes.
 const TO_HEAL: Duration = Duration::from_secs(420);
 /// A status from before the last fault may still say Ready.
