@@ -57,7 +57,8 @@ impl Reconciler for Clusters {
         history::check_version(cluster, held)?;
         if let (None, Some(claim)) = (&spec.storage, held.claims.values().next()) {
             let why = format!(
-                "an earlier cluster has left {}: add storage, or delete its claims",
+                "an earlier cluster has left the PVC {}: to keep the data, delete this ValkeyCluster and create it \
+                 again with `storage`; otherwise delete the PVCs",
                 claim.name_any()
             );
             return Err(Error::invalid(why).with_reason("VolumesInTheWay"));
