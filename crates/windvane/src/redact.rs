@@ -13,6 +13,8 @@ const MASK: &str = "[redacted]";
 
 /// Anything shorter would match ordinary words.
 const MIN_LENGTH: usize = 4;
+/// A Secret often has a switch, such as `ssl: "true"`. Masking it would hide every boolean in the log.
+const BOOLEANS: [&[u8]; 2] = [b"true", b"false"];
 
 /// Keys of a Secret that say where to connect, not how to get in. Messages need them.
 const PUBLIC_KEYS: &[&str] =
@@ -35,7 +37,8 @@ impl Redactor {
     }
 
     pub fn learn(&self, value: &[u8]) {
-        if value.trim_ascii().len() >= MIN_LENGTH {
+        let trimmed = value.trim_ascii();
+        if trimmed.len() >= MIN_LENGTH && !BOOLEANS.contains(&trimmed) {
             self.values.write().insert(value.to_vec());
         }
     }
@@ -61,6 +64,13 @@ fn spellings(value: &[u8]) -> [String; 4] {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_switch_in_a_secret_masks_no_boolean() {
+        let redactor = Redactor::default();
+        redactor.learn_data(&[("ssl".into(), ByteString(b"true".into()))].into());
+        assert_eq!(redactor.scrub("is_running: true"), "is_running: true");
+    }
 
     #[test]
     fn a_value_is_masked_however_it_is_printed() {
