@@ -20,7 +20,7 @@ pub struct Trial {
     readable: Parameters,
     /// PostgreSQL's error for each parameter that it cannot read.
     unreadable: BTreeMap<String, String>,
-    /// The parameters with which a start has failed, each with its last good value and the error.
+    /// The parameters with which the server or a session has failed to start, each with its last good value and the error.
     unstartable: BTreeMap<String, (Option<String>, String)>,
     hba: Vec<String>,
     /// The first line that could not be loaded, with the error.
@@ -109,6 +109,14 @@ impl Trial {
             let good = good.parameters.get(&name).cloned();
             self.unstartable.insert(name, (good, error.to_owned()));
         }
+    }
+
+    /// Takes back a parameter with which no session can start. If its last good value fails too, it gets its default.
+    pub fn blame_parameter(&mut self, name: &str, error: &str, good: &Settings) {
+        let failed = self.in_force().parameters.remove(name);
+        let fallback = good.parameters.get(name).filter(|good| Some(*good) != failed.as_ref()).cloned();
+        let (value, _) = self.unstartable.entry(name.to_owned()).or_insert((None, error.to_owned()));
+        *value = fallback;
     }
 
     /// Reacts to a line that PostgreSQL cannot load. `index` counts among the lines that are in force.
@@ -201,6 +209,18 @@ mod tests {
         assert_eq!(trial.in_force(), settings(&[("work_mem", "9MB")], &[]));
         trial.blame_start("could not map shared memory", &good, &reloadable);
         assert_eq!((trial.in_force(), trial.refusal()), (wanted, None));
+    }
+
+    #[tokio::test]
+    async fn a_library_that_sessions_cannot_load_is_replaced_by_the_last_good_one_and_then_by_none() {
+        let name = "session_preload_libraries";
+        let good = settings(&[(name, "old")], &[]);
+        let mut trial = trial(&settings(&[(name, "typo")], &[]), &good).await;
+        trial.blame_parameter(name, "no typo", &good);
+        assert_eq!(trial.in_force(), good);
+        trial.blame_parameter(name, "no old", &good);
+        assert_eq!(trial.in_force(), Settings::default());
+        assert_eq!(trial.refusal().unwrap(), "parameter session_preload_libraries = 'typo': no typo");
     }
 
     #[tokio::test]

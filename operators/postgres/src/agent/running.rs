@@ -17,7 +17,7 @@ use super::{
     lease::Watchdog,
     postmaster::{self, Postmaster},
     protocol::Standing,
-    session::Session,
+    session::{self, PRELOAD_PARAMETERS, Session},
 };
 use crate::ledger::Lsn;
 
@@ -84,6 +84,9 @@ pub struct Checked {
     mark: String,
     pub needs_restart: bool,
     pub hba_error: Option<HbaError>,
+    /// A parameter that keeps every client's session from starting, with PostgreSQL's error.
+    #[serde(skip)]
+    pub preload_error: Option<(&'static str, String)>,
 }
 
 /// The first line of `pg_hba.conf` that cannot be loaded.
@@ -222,7 +225,7 @@ impl Running {
     }
 
     /// Of the configuration that the session has.
-    pub async fn check(&mut self, session: &Session, mark: &str) -> Result<Checked> {
+    pub async fn check(&mut self, session: &Session, superuser: &str, mark: &str) -> Result<Checked> {
         if let Some(checked) = self.checked.clone().filter(|checked| checked.mark == mark) {
             return Ok(checked);
         }
@@ -233,7 +236,16 @@ impl Running {
                            and (source = 'configuration file' or name in (select name from pg_file_settings))) as needs_restart,
                     (select to_json(rule) from pg_hba_file_rules rule where error is not null limit 1) as hba_error"
         );
-        Ok(self.checked.insert(session.row(&query).await?).clone())
+        let mut checked: Checked = session.row(&query).await?;
+        for name in PRELOAD_PARAMETERS {
+            let lines = format!("select from pg_file_settings where name = '{name}' and setting <> ''");
+            if !session.rows::<serde::de::IgnoredAny>(&lines).await?.is_empty()
+                && let Some(error) = session::preload_error(superuser, name).await?
+            {
+                checked.preload_error = Some((name, error));
+            }
+        }
+        Ok(self.checked.insert(checked).clone())
     }
 
     /// Has just these of our slots. One that has lost its WAL is made anew, for its replica's next copy.

@@ -30,6 +30,11 @@ const OPTIONS: [&str; 13] = [
     "synchronous_commit=local",
 ];
 
+/// The parameters that name libraries which PostgreSQL loads only when a session starts. [`OPTIONS`] turns them off.
+pub const PRELOAD_PARAMETERS: [&str; 2] = ["local_preload_libraries", "session_preload_libraries"];
+/// The classes of SQLSTATE for a login that is refused, for too many connections, and for a server that is stopping.
+const UNRELATED_TO_LIBRARIES: [&str; 3] = ["28", "53", "57"];
+
 pub struct Session {
     client: Client,
     _connection: AbortOnDropHandle<Result<(), tokio_postgres::Error>>,
@@ -37,10 +42,8 @@ pub struct Session {
 
 impl Session {
     pub async fn open(user: &str, database: &str) -> Result<Self> {
-        let mut config = Config::new();
-        config.host_path(RUN_FOLDER).port(PORT).user(user).dbname(database).application_name("windvane");
-        let connect = config.options(OPTIONS.map(|option| format!("-c {option}")).join(" ")).connect(NoTls);
-        let (client, connection) = timeout(PATIENCE, connect).await?.map_err(plain)?;
+        let config = config(user, database, OPTIONS);
+        let (client, connection) = timeout(PATIENCE, config.connect(NoTls)).await?.map_err(plain)?;
         let session = Self { client, _connection: AbortOnDropHandle::new(tokio::spawn(connection)) };
         // Before version 17 there is none.
         let unlimited = "select set_config('transaction_timeout', '0', false) where current_setting('transaction_timeout', true) <> '0'";
@@ -70,6 +73,29 @@ impl Session {
     pub async fn row<T: DeserializeOwned>(&self, query: &str) -> Result<T> {
         self.rows(query).await?.pop().ok_or_else(|| Error::failed(format_args!("{query} gives no row")))
     }
+}
+
+/// Returns PostgreSQL's error if no session can start with the server's value of one of the [`PRELOAD_PARAMETERS`].
+pub async fn preload_error(user: &str, parameter: &str) -> Result<Option<String>> {
+    let config =
+        config(user, "postgres", OPTIONS.into_iter().filter(|option| !option.starts_with(parameter)));
+    let Err(error) = timeout(PATIENCE, config.connect(NoTls)).await? else { return Ok(None) };
+    match error.as_db_error() {
+        Some(refusal)
+            if !UNRELATED_TO_LIBRARIES.iter().any(|class| refusal.code().code().starts_with(class)) =>
+        {
+            Ok(Some(refusal.message().to_owned()))
+        }
+        _ => Err(plain(error)),
+    }
+}
+
+fn config(user: &str, database: &str, options: impl IntoIterator<Item = &'static str>) -> Config {
+    let options = Vec::from_iter(options.into_iter().map(|option| format!("-c {option}")));
+    let mut config = Config::new();
+    config.host_path(RUN_FOLDER).port(PORT).user(user).dbname(database);
+    config.application_name("windvane").options(options.join(" "));
+    config
 }
 
 fn plain(error: tokio_postgres::Error) -> Error {

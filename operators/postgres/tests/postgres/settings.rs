@@ -21,6 +21,9 @@ async fn a_bad_setting_is_quoted_and_costs_no_other_on_any_instance() {
     let bad =
         json!({"work_mme": "32MB", "work_mem": "plenty", "shared_preload_libraries": "no_such_library"});
     rig.change(with_parameters(bad)).await;
+    // PostgreSQL accepts these, and then ends every session as it starts.
+    let libraries = json!({"session_preload_libraries": "auto_explian", "local_preload_libraries": "absent"});
+    rig.change(with_parameters(libraries)).await;
     rig.change(with_parameters(json!({"temp_buffers": "9MB", "max_connections": "120"}))).await;
     let line = "hostssl all all all nonsense";
     rig.change(json!({"numberOfInstances": 2, "patroni": {"pg_hba": [line]}})).await;
@@ -34,6 +37,8 @@ async fn a_bad_setting_is_quoted_and_costs_no_other_on_any_instance() {
         "work_mme = '32MB': unrecognized configuration parameter",
         "work_mem = 'plenty'",
         "no_such_library",
+        "session_preload_libraries = 'auto_explian'",
+        "local_preload_libraries = 'absent'",
         line,
     ];
     rig.watch("shop", async |shop| quotes.iter().all(|quote| message(shop).contains(quote))).await;

@@ -42,11 +42,16 @@ impl Instance {
             if closed.is_some() {
                 running.disconnect_clients(&session, standing).await?;
             }
-            let checked = running.check(&session, &self.written).await?;
-            match (checked.hba_error, &mut self.trial) {
-                (Some(HbaError { line_number, error }), Some(trial)) => {
+            let checked = running.check(&session, config::superuser(standing), &self.written).await?;
+            match (checked.hba_error, checked.preload_error, &mut self.trial) {
+                (Some(HbaError { line_number, error }), _, Some(trial)) => {
                     let index = line_number.saturating_sub(config::own_hba_lines(standing).len() + 1);
                     trial.blame_hba_line(index, &error, &good);
+                }
+                (None, Some((name, error)), Some(trial))
+                    if trial.in_force().parameters.contains_key(name) =>
+                {
+                    trial.blame_parameter(name, &error, &good);
                 }
                 _ => {
                     report.needs_restart = Some(checked.needs_restart);
