@@ -245,7 +245,8 @@ impl Reporter<'_> {
             Impasse::Unreachable(seat) => (
                 "BestCopyUnreachable",
                 format!(
-                    "{} may have writes that no other member has: bring it back, or delete its claim to go on without",
+                    "{} may have writes that no other member has: bring it back. To go on without those writes, make \
+                     sure that its node is off, delete its PVC, and delete its pod with --force",
                     name(seat)
                 ),
             ),

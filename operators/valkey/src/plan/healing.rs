@@ -26,7 +26,10 @@ pub fn impasse(wish: &Wish, view: &View) -> Option<Impasse> {
     let is_idle = |node: &Node| node.is_primary() && node.me.slots.is_empty();
     let stranger = view.nodes().find(|(_, node)| view.is_stranger(node) || is_idle(node) && node.keys > 0);
     let is_needed = |seat: &Seat| {
-        (is_stranded(view, *seat) || has_only_stale_replicas(view, *seat)) && !is_expendable(view, *seat)
+        let blocks_shard = has_only_stale_replicas(view, *seat);
+        // A deleted PVC stays for as long as its pod does, and a lost node never confirms the end of that pod.
+        let is_half_deleted = blocks_shard && view.place(*seat).volume == Volume::Leaving;
+        is_half_deleted || (is_stranded(view, *seat) || blocks_shard) && !is_expendable(view, *seat)
     };
     let full = Vec::from_iter(view.nodes().filter(|(_, node)| node.is_volume_full).map(|(seat, _)| seat));
     (Some(lost).filter(|lost| !lost.is_empty() && !wish.recovers).map(Impasse::Lost))

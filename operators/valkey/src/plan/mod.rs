@@ -127,8 +127,9 @@ pub fn seats(wish: &Wish, view: &View) -> BTreeSet<Seat> {
 pub fn next(wish: &Wish, view: &View) -> Step {
     let awaited = || {
         let is_fenced = |seat| view.leads(seat) && view.node(seat).is_some_and(|node| node.is_fenced);
-        let absent = needed(wish, view).into_iter().find(|seat| !view.serves(*seat) || is_fenced(*seat));
-        absent.map(|seat| Step::Wait(Awaited::ToServe(seat)))
+        let absent = needed(wish, view).into_iter().filter(|seat| !view.serves(*seat) || is_fenced(*seat));
+        // A member that does not answer is usually the reason why the others do not serve.
+        absent.min_by_key(|seat| view.node(*seat).is_some()).map(|seat| Step::Wait(Awaited::ToServe(seat)))
     };
     let leftover = || view.places.keys().find(|seat| !wish.wants(**seat));
     let refusing = || view.nodes().find(|(_, node)| node.write_refusal.is_some());

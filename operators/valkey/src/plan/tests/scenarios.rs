@@ -116,10 +116,28 @@ fn deleting_the_pvc_of_a_lost_primary_promotes_a_stale_replica() {
     let (primary, replica) = world.pair();
     world.suffer(Fault::PowerCut(world.host(primary), FOR_GOOD));
     world.suffer(Fault::Crash(replica));
-    assert_eq!(world.run(100), Some(Step::Stuck(Impasse::Unreachable(primary))));
+    assert_eq!(world.run(60), Some(Step::Stuck(Impasse::Unreachable(primary))));
     world.suffer(Fault::PvcDeleted(primary));
+    // The reason stays until the pod is overdue, and the operator deletes it by force.
+    assert_eq!(world.run(5), Some(Step::Stuck(Impasse::Unreachable(primary))));
     assert_eq!(world.settle(), Step::Done);
     assert_eq!(world.writer(), Some(replica));
+}
+
+#[test]
+fn the_wait_names_the_silent_primary_and_not_its_replica() {
+    for seed in 0..4 {
+        let mut world = World::formed(1, 1, true, seed);
+        // After this failover the primary is the second member, which the replica precedes.
+        let (first, second) = (Seat { shard: 0, number: 0 }, Seat { shard: 0, number: 1 });
+        if world.writer() == Some(first) {
+            world.suffer(Fault::Crash(first));
+            assert_eq!(world.settle(), Step::Done);
+        }
+        assert_eq!(world.writer(), Some(second));
+        world.suffer(Fault::PowerCut(world.host(second), FOR_GOOD));
+        assert_eq!(world.run(10), Some(Step::Wait(Awaited::ToServe(second))));
+    }
 }
 
 #[test]
