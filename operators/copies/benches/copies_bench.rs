@@ -24,6 +24,8 @@ struct Engine {
     bare: &'static str,
     /// Reads `one` at `$host`.
     query: &'static str,
+    /// The client's flags for a copy, which requires TLS. The query has them as `$tls`.
+    tls: &'static str,
 }
 
 fn engine(name: &str) -> Engine {
@@ -32,6 +34,7 @@ fn engine(name: &str) -> Engine {
             script: "create table one as select 1; create table filler as select n, repeat('x', 960) from generate_series(1, {kb}) n",
             bare: "echo host all all all scram-sha-256 >/tmp/hba; exec postgres -D $data -h '*' -k /tmp --hba_file=/tmp/hba",
             query: "PGPASSWORD=bench PGCONNECT_TIMEOUT=2 psql -h $host -U postgres app -c 'table one'",
+            tls: "",
         },
         "mysql" => Engine {
             script: "create table one as select 1 as n; set cte_max_recursion_depth = {kb};
@@ -39,18 +42,21 @@ fn engine(name: &str) -> Engine {
                 with recursive s (n) as (select 1 union all select n + 1 from s where n < {kb}) select n, repeat('x', 930) from s",
             bare: "exec mysqld --no-defaults --datadir=$data --socket=/tmp/s --mysqlx=OFF --skip-log-bin --skip-name-resolve",
             query: "mysql -h $host -uroot -pbench app -e 'table one'",
+            tls: "",
         },
         "mongodb" => Engine {
             script: "db.one.insertOne({}); const pad = new Binary(require('crypto').randomBytes(102400));
                 for (let n = 0; n < {kb}; n += 10000) db.filler.insertMany(Array.from({length: 100}, () => ({pad})))",
             bare: "exec mongod --dbpath $data --bind_ip_all --auth",
             // mongosh alone takes longer to start than a copy does, and a driver waits long to try again.
-            query: "nc $host 27017 </dev/null && mongodump -h $host -u root -p bench --authenticationDatabase admin -d app -c one --archive=/tmp/one",
+            query: "nc $host 27017 </dev/null && mongodump -h $host $tls -u root -p bench --authenticationDatabase admin -d app -c one --archive=/tmp/one",
+            tls: "--ssl --tlsInsecure",
         },
         "valkey" => Engine {
             script: "SET one 1\nCONFIG SET rdbcompression no\nDEBUG POPULATE {kb} key 1000",
-            bare: "exec valkey-server --dir $data --appendonly yes --save '' --port 6380 --requirepass bench",
-            query: "valkey-cli -e -h $host -p 6380 -a bench GET one",
+            bare: "exec valkey-server --dir $data --appendonly yes --save '' --requirepass bench",
+            query: "valkey-cli -e -h $host $tls -a bench GET one",
+            tls: "--tls --insecure",
         },
         _ => panic!("the engines are postgresql, mysql, mongodb and valkey"),
     }
@@ -81,8 +87,11 @@ async fn copy(lab: &Lab, name: &str, image: &str) -> DataContainer {
 }
 
 impl Bench {
-    async fn query(&self, host: &str) {
-        let script = format!("host={host}; until {}; do sleep 0.02; done >/dev/null 2>&1", self.engine.query);
+    async fn query(&self, host: &str, tls: &str) {
+        let script = format!(
+            "host={host}; tls='{tls}'; until {}; do sleep 0.02; done >/dev/null 2>&1",
+            self.engine.query
+        );
         self.lab.exec(self.lab.namespace(), &self.client, &["sh", "-c", &script]).await.unwrap();
     }
 
@@ -90,13 +99,13 @@ impl Bench {
     async fn operated(&self, image: &str) -> [Duration; 2] {
         let began = Instant::now();
         copy(&self.lab, "timed", image).await;
-        self.query("timed").await;
+        self.query("timed", self.engine.tls).await;
         let created = began.elapsed();
         settle().await;
 
         let began = Instant::now();
         make::<DataReset>(&self.lab, "timed", json!({"container": "timed"})).await;
-        self.query("timed").await;
+        self.query("timed", self.engine.tls).await;
         let reset = began.elapsed();
         self.lab.delete::<DataContainer>("timed").await;
         self.lab.gone::<DataContainer>("timed").await;
@@ -108,7 +117,7 @@ impl Bench {
         let began = Instant::now();
         self.lab.apply(pod.clone()).await;
         let address = |pod: &Pod| pod.status.as_ref()?.pod_ip.clone();
-        self.query(&address(&self.lab.until("bare", |pod| address(pod).is_some()).await).unwrap()).await;
+        self.query(&address(&self.lab.until("bare", |pod| address(pod).is_some()).await).unwrap(), "").await;
         let took = began.elapsed();
         self.lab.delete::<Pod>("bare").await;
         self.lab.gone::<Pod>("bare").await;
@@ -193,7 +202,8 @@ async fn main() {
     if name != "valkey" {
         let before = used_bytes(&bench.lab, pools).await;
         for number in 0..IDLE_COPIES {
-            bench.query(&copy(&bench.lab, &format!("idle-{number}"), "large").await.name_any()).await;
+            let idle = copy(&bench.lab, &format!("idle-{number}"), "large").await;
+            bench.query(&idle.name_any(), bench.engine.tls).await;
         }
         sleep(Duration::from_secs(90)).await;
         let added = used_bytes(&bench.lab, pools).await - before;

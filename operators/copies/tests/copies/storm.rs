@@ -20,11 +20,10 @@ async fn keeps_its_data(at: Settled) -> Result<()> {
         };
 
     let secret = Api::<Secret>::namespaced(at.client.clone(), &at.namespace).get("mine-binding").await?;
-    let pods = Api::<Pod>::namespaced(at.client.clone(), &at.namespace);
-    let pod = pods.get(status.pod.as_deref().unwrap_or_default()).await?;
-    let address = pod.status.and_then(|status| status.pod_ip).unwrap_or_default();
-    let url = format!("redis://:{}@{address}:6380", Credentials::from(secret).text("password")?);
-    let mut connection = redis::Client::open(url)?.get_connection_with_timeout(Duration::from_secs(2))?;
+    let binding = Credentials::from(secret);
+    let trust = redis::TlsCertificates { client_tls: None, root_cert: Some(binding.bytes("ca.crt")?.into()) };
+    let client = redis::Client::build_with_tls(binding.text("uri")?, trust)?;
+    let mut connection = client.get_connection_with_timeout(Duration::from_secs(5))?;
 
     // A ConfigMap notes that the key has been written, so that a lost key is not written again.
     let written = Api::<ConfigMap>::namespaced(at.client, &at.namespace);
