@@ -141,6 +141,7 @@ impl World {
         }
         let step = self.tick();
         let writers = self.writers();
+        self.note_replacements(&writers);
         if step == Some(Step::Done) {
             assert_eq!(
                 writers.len(),
@@ -220,15 +221,29 @@ impl World {
         self.acknowledged.keys().copied().filter(|write| !is_kept(write)).collect()
     }
 
-    /// Unless its last copy was destroyed, a write may be lost only if it was among the last that its primary took.
-    pub fn assert_losses_are_bounded(&self) {
-        let mut last_write = BTreeMap::new();
-        for (write, replication_id) in &self.acknowledged {
-            let time = last_write.entry(replication_id).or_insert(0);
-            *time = write.time.max(*time);
+    fn note_replacements(&mut self, writers: &BTreeMap<u16, Seat>) {
+        let replication_id = |seat: &Seat| self.running(*seat).unwrap().process.replication_id;
+        let serving = BTreeMap::from_iter(writers.iter().map(|(slot, seat)| (*slot, replication_id(seat))));
+        for (slot, primary) in &serving {
+            if let Some(previous) = self.served_by.insert(*slot, *primary)
+                && !serving.values().any(|serving| *serving == previous)
+            {
+                self.replaced_at.entry((previous, *slot)).or_default().push(self.now);
+            }
         }
+    }
+
+    /// Unless its last copy was destroyed, a write may be lost only if it was among the last that its primary took.
+    ///
+    /// A primary that is cut off can lose one slot and come back with others. Its later writes do not count for that slot.
+    pub fn assert_losses_are_bounded(&self) {
         for write in self.lost().iter().filter(|write| !self.destroyed.contains(write)) {
-            let age = last_write[&self.acknowledged[write]] - write.time;
+            let primary = self.acknowledged[write];
+            let mut replacements = self.replaced_at.get(&(primary, write.slot)).into_iter().flatten();
+            let end = replacements.find(|time| **time > write.time).copied().unwrap_or(u64::MAX);
+            let own_writes = self.acknowledged.iter().filter(|(_, id)| **id == primary);
+            let last = own_writes.map(|(write, _)| write.time).filter(|time| *time < end).max().unwrap();
+            let age = last - write.time;
             assert!(age <= MAX_LOSS, "{write:?} is lost, though its primary took writes for {age} s more");
         }
     }

@@ -34,6 +34,17 @@ fn survive(seed: u64) -> BTreeSet<String> {
         assert!(world.destroyed.iter().any(|write| slots.contains(write.slot)), "{slots} have a copy left");
         world.wish.recovers = true;
     }
+    // A replica that is elected just after a move may have missed the deletion of the moved keys. The operator cannot
+    // prove that they are copies, so it does not remove that shard until an admin has deleted its members.
+    for _ in world.view().shards() {
+        let Step::Stuck(Impasse::Stranger(seat)) = world.settle() else { break };
+        let node = world.node(seat);
+        assert!(seat.shard >= world.wish.shards && node.me.slots.is_empty() && !node.peers.is_empty());
+        let members = Vec::from_iter(world.view().seats_of(seat.shard));
+        for member in members {
+            world.suffer(Fault::VolumeLost(member));
+        }
+    }
     assert_eq!(world.settle(), Step::Done);
     world.assert_losses_are_bounded();
 
@@ -65,8 +76,14 @@ fn under_overlapping_faults_one_primary_writes_losses_are_bounded_and_the_cluste
     survive_all(0..100);
 }
 
+/// With this seed, two of three primaries are cut off together with a replica of the third.
+#[test]
+fn primaries_that_are_cut_off_with_few_members_elect_no_replica() {
+    survive(966);
+}
+
 #[test]
 #[ignore = "the long run"]
 fn the_same_holds_for_many_more_seeds() {
-    survive_all(100..1500);
+    survive_all(100..3000);
 }

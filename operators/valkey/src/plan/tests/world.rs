@@ -56,6 +56,10 @@ pub struct World {
     pub counter: u32,
     /// Each write, with the replication id under which it was acknowledged.
     pub acknowledged: BTreeMap<Write, u32>,
+    /// The replication id of the primary that has last served each slot.
+    pub served_by: BTreeMap<u16, u32>,
+    /// When a primary, by its replication id, has lost a slot to another one while it took no writes at all.
+    pub replaced_at: BTreeMap<(u32, u16), Vec<u64>>,
     /// The writes whose last copy a fault has destroyed.
     pub destroyed: BTreeSet<Write>,
     /// The faults, steps and decisions so far, and the names of their kinds.
@@ -78,6 +82,8 @@ impl World {
             random: Rng::with_seed(seed),
             counter: 0,
             acknowledged: BTreeMap::new(),
+            served_by: BTreeMap::new(),
+            replaced_at: BTreeMap::new(),
             destroyed: BTreeSet::new(),
             log: Vec::new(),
             reached: BTreeSet::new(),
