@@ -157,7 +157,11 @@ fn follow(view: &View, shard: Shard) -> Option<Step> {
 
 /// An empty primary is not, while another member may have the shard's keys.
 fn is_fit_to_copy(view: &View, head: Seat) -> bool {
-    let is_drained = view.node(head).is_some_and(|node| node.is_up) && !view.has_slots(head.shard);
+    // A cluster is up without full coverage, so that alone does not show that other shards have all the slots.
+    let is_covered =
+        Slots::all().without(&view.sightings().map(|(_, peer)| &peer.slots).collect()).is_empty();
+    let is_drained =
+        view.node(head).is_some_and(|node| node.is_up) && is_covered && !view.has_slots(head.shard);
     let has_nothing = |seat| view.node(seat).map_or(view.is_void(seat), |node| node.keys == 0);
     !has_nothing(head) || is_drained || view.seats_of(head.shard).all(has_nothing)
 }

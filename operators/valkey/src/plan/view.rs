@@ -257,10 +257,14 @@ impl View {
         self.sightings().filter(|(seen, _)| *seen == id).map(|(_, peer)| &peer.slots).collect()
     }
 
-    /// Whether anyone believes that one of its members has slots.
+    /// Whether anyone believes that one of the shard's members has slots.
+    ///
+    /// A node's hostname says which member it is, and the others can lose that hostname if the node restarts and ends
+    /// at once. Such a node may have been in any shard, so it counts for all of them until it has been replaced.
     pub fn has_slots(&self, shard: Shard) -> bool {
-        self.sightings()
-            .any(|(_, peer)| !peer.slots.is_empty() && peer.seat.is_some_and(|it| it.shard == shard))
+        let mut owners = self.sightings().filter(|(_, peer)| !peer.slots.is_empty());
+        owners
+            .any(|(id, peer)| peer.seat.or_else(|| self.last_seat(id)).is_none_or(|seat| seat.shard == shard))
     }
 
     /// Where a node that does not answer was last seen.

@@ -125,6 +125,34 @@ fn deleting_the_pvc_of_a_lost_primary_promotes_a_stale_replica() {
 }
 
 #[test]
+fn an_empty_member_is_not_opened_to_the_replica_of_a_primary_whose_hostname_is_forgotten() {
+    for shards in [1, 3] {
+        let mut world = World::formed(shards, 1, true, 0);
+        let (primary, replica) = world.pair();
+        let old_id = world.node(primary).id;
+        world.suffer(Fault::OperatorDown(FOR_GOOD));
+        world.suffer(Fault::VolumeEmptied(primary));
+        world.run(5);
+
+        let mut view = world.view();
+        let nodes = Vec::from_iter(view.nodes().map(|(seat, node)| (seat, node.clone())));
+        for node in view.places.values_mut().flat_map(|place| &mut place.node) {
+            // All members have met the new node, and none knows the hostname of the old one.
+            for (seat, other) in nodes.iter().filter(|(_, other)| other.id != node.id) {
+                if *seat == primary || node.me.seat == Some(primary) {
+                    node.peers.insert(other.id.clone(), other.me.clone());
+                }
+            }
+            if let Some(old) = node.peers.get_mut(&old_id) {
+                old.seat = None;
+            }
+            node.is_up = true;
+        }
+        assert_eq!(next(&world.wish, &view), Step::TakeOver(replica));
+    }
+}
+
+#[test]
 fn the_wait_names_the_silent_primary_and_not_its_replica() {
     for seed in 0..4 {
         let mut world = World::formed(1, 1, true, seed);
