@@ -158,8 +158,7 @@ fn follow(view: &View, shard: Shard) -> Option<Step> {
 /// An empty primary is not, while another member may have the shard's keys.
 fn is_fit_to_copy(view: &View, head: Seat) -> bool {
     // A cluster is up without full coverage, so that alone does not show that other shards have all the slots.
-    let is_covered =
-        Slots::all().without(&view.sightings().map(|(_, peer)| &peer.slots).collect()).is_empty();
+    let is_covered = without_known_owner(view).is_empty();
     let is_drained =
         view.node(head).is_some_and(|node| node.is_up) && is_covered && !view.has_slots(head.shard);
     let has_nothing = |seat| view.node(seat).map_or(view.is_void(seat), |node| node.keys == 0);
@@ -202,7 +201,12 @@ fn forget(wish: &Wish, view: &View) -> Option<Step> {
 fn unowned(view: &View) -> Option<Slots> {
     let is_known =
         view.nodes().next().is_some() && view.places.keys().all(|seat| view.is_accounted_for(*seat));
-    is_known.then(|| Slots::all().without(&view.sightings().map(|(_, peer)| &peer.slots).collect()))
+    is_known.then(|| without_known_owner(view))
+}
+
+/// The slots for which no member that answers knows an owner.
+fn without_known_owner(view: &View) -> Slots {
+    Slots::all().without(&view.sightings().map(|(_, peer)| &peer.slots).collect())
 }
 
 fn assign(wish: &Wish, view: &View) -> Option<Step> {

@@ -182,6 +182,11 @@ impl Round<'_> {
         (1 + peers.values().filter(|peer| self.hears(peer)).count(), 1 + peers.len())
     }
 
+    fn hears_majority(&self) -> bool {
+        let (heard, members) = self.members_heard();
+        heard * 2 > members
+    }
+
     /// Whether the other primaries that match `is_counted` have enough votes to elect a replica.
     fn is_quorum(&self, is_counted: impl Fn(&Peer) -> bool) -> bool {
         let node = self.observed.node;

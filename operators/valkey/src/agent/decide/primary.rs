@@ -85,10 +85,9 @@ impl State {
         if node.siblings().all(|(id, _)| round.answer(id, lease).is_some_and(|answer| answer.follows_me)) {
             return true;
         }
-        let (heard, members) = round.members_heard();
         let leased_at = round.observed.leased_at.max(self.last_seen_as_replica);
         let has_lease = leased_at.is_some_and(|time| round.observed.now.saturating_sub(time) <= lease);
-        (heard * 2 > members || has_lease) && !round.is_quorum(|voter| !round.hears(voter))
+        (round.hears_majority() || has_lease) && !round.is_quorum(|voter| !round.hears(voter))
     }
 
     fn track_replicas(&mut self, round: &Round, stored: &mut Stored) {

@@ -112,9 +112,8 @@ impl State {
         };
         // Most primaries can be on a side of a partition that has few of the members. The operator replaces those
         // primaries on the other side. A replica that they had elected would undo that side's writes when it returns.
-        let (heard, members) = round.members_heard();
         is_fenced
-            && heard * 2 > members
+            && round.hears_majority()
             && !peer.slots.is_empty()
             && self.behind(round).is_some_and(|behind| behind <= timing.election_window())
             && !node.siblings().any(|(other, _)| is_better(other))
